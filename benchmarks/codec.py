@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from moniqua.arrays import Array, Floats
+from moniqua._util.arrays import Array, Floats
 from moniqua.codec.cut import Piece, cut
 from moniqua.codec.rounds import Round
 from moniqua.codec.sides import Opener, Server

@@ -19,7 +19,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Self
 
-from moniqua.text import parse_rate
+from moniqua._util.text import parse_rate
 
 INTERFACE = "eth0"
 MAX_HOSTS = 254

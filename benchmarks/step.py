@@ -21,7 +21,7 @@ import numpy as np
 import onnx
 import torch
 
-from moniqua.arrays import Batch
+from moniqua._util.arrays import Batch
 from moniqua.training import builtin
 from moniqua.training.settings import TrainingSettings
 from moniqua.training.trainer import Trainer

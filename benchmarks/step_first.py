@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moniqua.create import create_job
+from moniqua.job.create import create_job
 
 SHAPES = {"mlp:1024,1024": (28, 28), "cnn": (28, 28), "resnet20": (32, 32, 3)}
 

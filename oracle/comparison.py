@@ -7,7 +7,7 @@ import torch
 from architectures import batch
 from torch.nn.functional import cross_entropy
 
-from moniqua.arrays import Batch
+from moniqua._util.arrays import Batch
 from moniqua.autodiff import PORTABLE, differentiate, parameters, write_back
 from moniqua.training.losses import OBJECTIVES
 from moniqua.training.runtime import open_session, session_options

@@ -14,10 +14,10 @@ import tracemalloc
 from itertools import count
 from pathlib import Path
 
-from moniqua.arrays import Batch
-from moniqua.files import write_atomically
+from moniqua._util.arrays import Batch
+from moniqua._util.files import write_atomically
 from moniqua.gossip.progress import Progress
-from moniqua.saving import Saver
+from moniqua.node.autosave import Saver
 from moniqua.training.trainer import Trainer
 from moniqua_cli.main import main
 

@@ -9,10 +9,10 @@ from random import Random
 from statistics import median
 
 from benchmarks.faults.lab import Daemon, Lab, until
-from moniqua.checkpoint import Checkpoints
-from moniqua.client import Client
-from moniqua.gossip.roster import read_records
-from moniqua.job import Job
+from moniqua.api.client import Client
+from moniqua.gossip.membership.roster import read_records
+from moniqua.job.job import Job
+from moniqua.store.checkpoints import Checkpoints
 
 _CHURN_SECONDS, _SAMPLE_SECONDS = 30, 5
 

@@ -19,18 +19,18 @@ import numpy as np
 import onnx
 
 from benchmarks.network import Network
-from moniqua.addresses import DEFAULT_PORT
-from moniqua.checkpoint import Checkpoints
-from moniqua.client import Client
-from moniqua.create import create_job
+from moniqua._util.addresses import DEFAULT_PORT
+from moniqua._util.files import write_atomically
+from moniqua.api.client import Client
 from moniqua.data.digits import write_digits
 from moniqua.errors import NotRunningError, UnreachableError
-from moniqua.files import write_atomically
-from moniqua.gossip.rehearsal import rehearse
-from moniqua.gossip.roster import read_records
-from moniqua.state import StateFolder
+from moniqua.gossip.exchange.rehearsal import rehearse
+from moniqua.gossip.membership.roster import read_records
+from moniqua.job.create import create_job
 from moniqua.status import NodeStatus, PeerStatus
-from moniqua.stored import export_stored
+from moniqua.store.checkpoints import Checkpoints
+from moniqua.store.folder import StateFolder
+from moniqua.store.jobs import export_stored
 from moniqua.training.inference import Predictor
 from moniqua.training.weights import read_weights
 

@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 
-from moniqua.client import Client
+from moniqua.api.client import Client
 from moniqua.errors import MoniquaError
 
 if __name__ == "__main__":

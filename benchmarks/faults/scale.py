@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.faults.lab import Daemon, Lab, finish, until
 from benchmarks.faults.timings import since
-from moniqua.job import Job
+from moniqua.job.job import Job
 
 
 def _peak_mib(daemon: Daemon) -> int:

@@ -25,11 +25,11 @@ def command(
     target: Path, data: Path | None, shard: str | None, changes: tuple[str, ...], as_json: bool
 ) -> None:
     """Say what a model will train, or how this device's data fits a job."""
-    from moniqua.checking import check_data, check_model
     from moniqua.data import Shard
-    from moniqua.evaluation import stored_settings
-    from moniqua.job import SETTINGS_FILE, Job
-    from moniqua.models import read_model
+    from moniqua.job.checking import check_data, check_model
+    from moniqua.job.evaluation import stored_settings
+    from moniqua.job.job import SETTINGS_FILE, Job
+    from moniqua.job.model_files import read_model
 
     if target.name == SETTINGS_FILE:
         target = target.parent

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from moniqua.addresses import address_list
+from moniqua._util.addresses import address_list
+from moniqua._util.files import write_atomically
 from moniqua.errors import MoniquaError
-from moniqua.files import write_atomically
-from moniqua.state import StateFolder
+from moniqua.store.folder import StateFolder
 from moniqua_cli.options import PATH, json_option, state_option
 from moniqua_cli.output import say, warn
 
 if TYPE_CHECKING:
-    from moniqua.client import Client
+    from moniqua.api.client import Client
     from moniqua.status import NodeStatus
 
 _STOP_SECONDS = 30.0
@@ -34,7 +34,7 @@ class Daemon:
     token_file: Path | None
 
     def connect(self) -> "Client":
-        from moniqua.client import Client
+        from moniqua.api.client import Client
 
         if self.address and not self.token_file and not self.state.token.exists():
             raise click.UsageError("--address needs --token-file, the `token` in the job's folder.")
@@ -119,7 +119,7 @@ def join(daemon: Daemon, peers: tuple[str, ...]) -> None:
 @finds_daemon
 def export(daemon: Daemon, output: Path, own: bool) -> None:
     """Write the model, from a running daemon or a stopped one's state."""
-    from moniqua.client import exported
+    from moniqua.api.client import exported
 
     model, warnings = exported(daemon.connect, daemon.state.path, own)
     write_atomically(output, model)

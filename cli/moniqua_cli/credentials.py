@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
+from moniqua._util.files import require_absent, write_atomically
 from moniqua.errors import MoniquaError
-from moniqua.files import require_absent, write_atomically
-from moniqua.state import StateFolder
+from moniqua.store.folder import StateFolder
 from moniqua.tokens import Token
 from moniqua_cli.options import PATH, state_option
 from moniqua_cli.output import say

@@ -16,9 +16,9 @@ from rich.filesize import decimal
 from rich.live import Live
 from rich.text import Text
 
-from moniqua import overview
+from moniqua._util.text import plain
+from moniqua.api import overview
 from moniqua.status import BUSY_STATES, NodeStatus, PeerStatus, step_of_total
-from moniqua.text import plain
 
 _BAR = 20  # characters
 _SHORTEST_NAME = 12  # characters that a name keeps, however narrow the screen

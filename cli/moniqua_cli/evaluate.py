@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from moniqua.text import plain
+from moniqua._util.text import plain
 from moniqua_cli.options import PATH, changes_option, column_options, json_option
 from moniqua_cli.output import show
 
 if TYPE_CHECKING:
-    from moniqua.evaluation import Score
+    from moniqua.job.evaluation import Score
 
 _MATRIX_CLASSES = 16  # a wider matrix does not fit a terminal
 _LISTED_CLASSES = 40
@@ -34,8 +34,8 @@ def command(
     as_json: bool,
 ) -> None:
     """Score a model. One that Moniqua exported needs only --data."""
-    from moniqua.evaluation import evaluate_source
-    from moniqua.models import read_model
+    from moniqua.job.evaluation import evaluate_source
+    from moniqua.job.model_files import read_model
 
     score = evaluate_source(read_model(model), data, label, ignore, keep, changes)
     show(_lines(score), asdict(score), as_json)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from moniqua.files import require_absent
+from moniqua._util.files import require_absent
 from moniqua_cli.options import PATH, changes_option, column_options, names
 from moniqua_cli.output import say
 
@@ -44,7 +44,7 @@ def _models(context: click.Context, option: click.Parameter, typed: str) -> list
 @changes_option
 def command(folder: Path, model: str, data: tuple[Path, ...], **choices: Any) -> None:
     """Make a job: its settings, its model and its token."""
-    from moniqua.create import create_job
+    from moniqua.job.create import create_job
 
     _, notes = create_job(folder, model, data, **choices)
     if (hidden := len(notes) - _SHOWN_NOTES) > 1:

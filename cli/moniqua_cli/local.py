@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from moniqua.text import plain
+from moniqua._util.text import plain
 from moniqua_cli.options import PATH, changes_option, eval_data_option, json_option, max_rate_option
 from moniqua_cli.output import show
 
@@ -54,7 +54,7 @@ def local(
     as_json: bool,
 ) -> None:
     """Run a job to its end, on real daemons on this machine."""
-    from moniqua.job import Job
+    from moniqua.job.job import Job
     from moniqua_cli.trial import Trial
 
     chosen = Job.load(job).with_changes([f"gossip.min_nodes={nodes}", *changes])
@@ -67,8 +67,8 @@ def local(
 @json_option
 def demo(nodes: int, out: Path | None, as_json: bool) -> None:
     """Watch real daemons learn handwritten digits, offline."""
-    from moniqua.create import create_job
     from moniqua.data.digits import write_digits
+    from moniqua.job.create import create_job
     from moniqua_cli.trial import Trial
 
     with tempfile.TemporaryDirectory() as name:

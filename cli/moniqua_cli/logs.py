@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from moniqua.text import plain
+from moniqua._util.text import plain
 
 FORMATS = ("text", "json")
 # The fields of a status that a line of progress carries.

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from moniqua._util.text import plain
 from moniqua.errors import MoniquaError
-from moniqua.text import plain
 from moniqua_cli import check, completion, control, credentials, evaluate, init, local, plan, start
 
 # NumPy's BLAS would start a thread a core, and nothing here uses them.

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import click
 
-from moniqua.state import DEFAULT_STATE
-from moniqua.text import comma_list
+from moniqua._util.text import comma_list
+from moniqua.store.folder import DEFAULT_STATE
 
 PATH = click.Path(path_type=Path)
 
 
 def _setting_keys(context: click.Context, option: click.Parameter, typed: str) -> list[str]:
-    from moniqua.settings import setting_names
+    from moniqua.job.settings import setting_names
 
     return [name for name in setting_names() if name.startswith(typed)]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from moniqua.text import plain
+from moniqua._util.text import plain
 
 
 def say(line: str) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 from rich.filesize import decimal
 
-from moniqua.text import parse_rate
+from moniqua._util.text import parse_rate
 from moniqua_cli.options import PATH, changes_option, json_option
 from moniqua_cli.output import show
 
@@ -40,7 +40,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Say what a fleet will cost and how fast it will mix."""
-    from moniqua.job import Job
+    from moniqua.job.job import Job
     from moniqua.planning import plan
 
     rate, chosen = parse_rate(link), Job.load(job)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from moniqua.client import Client
+from moniqua.api.client import Client
 from moniqua.errors import MoniquaError, NotRunningError, UnreachableError
 from moniqua.status import NodeStatus
 

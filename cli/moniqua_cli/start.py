@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from moniqua.addresses import address_list
+from moniqua._util.addresses import address_list
+from moniqua._util.text import plain
 from moniqua.errors import MoniquaError
-from moniqua.options import MAX_THREADS, NodeOptions
-from moniqua.text import plain
+from moniqua.node.options import MAX_THREADS, NodeOptions
 from moniqua_cli import logs
 from moniqua_cli.options import PATH, eval_data_option, max_rate_option, state_option
 
 if TYPE_CHECKING:
-    from moniqua.node import Node
+    from moniqua.node.daemon import Node
 
 
 @click.command("start")
@@ -90,8 +90,8 @@ def _serve(options: NodeOptions, stop_with_input: bool, live: bool) -> None:
 
     # Until the node can save, a signal has nothing to wait for.
     _on_signals(lambda: os._exit(0))
-    from moniqua import memory
-    from moniqua.node import Node
+    from moniqua._util import memory
+    from moniqua.node.daemon import Node
 
     if stop_with_input:  # after the imports: on Windows, a read from a pipe can stall them
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()

@@ -12,16 +12,16 @@ import click
 from onnx import load_from_string
 from rich.console import Console
 
+from moniqua._util.files import write_atomically
+from moniqua._util.text import parse_rate
 from moniqua.data import Dataset, Shard
 from moniqua.errors import MoniquaError
-from moniqua.evaluation import evaluate
-from moniqua.files import write_atomically
-from moniqua.gossip.rehearsal import rehearse
-from moniqua.history import COLUMNS
-from moniqua.job import MODEL_FILE, SETTINGS_FILE, TOKEN_FILE, Job
-from moniqua.state import StateFolder
+from moniqua.gossip.exchange.rehearsal import rehearse
+from moniqua.job.evaluation import evaluate
+from moniqua.job.job import MODEL_FILE, SETTINGS_FILE, TOKEN_FILE, Job
 from moniqua.status import NodeStatus
-from moniqua.text import parse_rate
+from moniqua.store.folder import StateFolder
+from moniqua.store.history import COLUMNS
 from moniqua.tokens import Token
 from moniqua_cli import display
 from moniqua_cli.processes import Child, fleet

@@ -9,11 +9,11 @@ from contextlib import closing, suppress
 import click
 from rich.console import Console
 
-from moniqua import overview
-from moniqua.client import Client
+from moniqua._util.text import plain
+from moniqua.api import overview
+from moniqua.api.client import Client
 from moniqua.errors import MoniquaError
 from moniqua.status import NodeStatus
-from moniqua.text import plain
 from moniqua_cli import display
 
 

@@ -32,25 +32,25 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from moniqua.api import check, evaluate, export, init, start
-    from moniqua.checking import DataReport
-    from moniqua.client import Client
+    from moniqua.api.client import Client
+    from moniqua.api.functions import check, evaluate, export, init, start
+    from moniqua.api.running import RunningNode
     from moniqua.data.given import Batches
     from moniqua.errors import MoniquaError, NotRunningError, UnreachableError, WrongTokenError
-    from moniqua.evaluation import Score
-    from moniqua.running import RunningNode
+    from moniqua.job.checking import DataReport
+    from moniqua.job.evaluation import Score
     from moniqua.status import HistoryRow, NodeStatus, PeerStatus
 
     __version__: str
 else:
     _HOMES = {
-        "api": ("check", "evaluate", "export", "init", "start"),
-        "checking": ("DataReport",),
-        "client": ("Client",),
+        "api.functions": ("check", "evaluate", "export", "init", "start"),
+        "job.checking": ("DataReport",),
+        "api.client": ("Client",),
         "data.given": ("Batches",),
         "errors": ("MoniquaError", "NotRunningError", "UnreachableError", "WrongTokenError"),
-        "evaluation": ("Score",),
-        "running": ("RunningNode",),
+        "job.evaluation": ("Score",),
+        "api.running": ("RunningNode",),
         "status": ("HistoryRow", "NodeStatus", "PeerStatus"),
     }
 

@@ -8,8 +8,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest, registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from moniqua._util.text import plain
 from moniqua.status import STATES, NodeStatus
-from moniqua.text import plain
 from moniqua.transport.web import Reply, serving
 
 METRICS_PORT = 7451

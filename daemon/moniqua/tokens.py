@@ -5,8 +5,8 @@ import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from moniqua._util.files import write_atomically
 from moniqua.errors import MoniquaError
-from moniqua.files import write_atomically
 
 _PREFIX = "moniqua1-"  # the digit is the format's version
 _PATTERN = _PREFIX + "[0-9a-f]{64}"

@@ -9,7 +9,7 @@ from benchmarks.faults.fixtures import lab  # noqa: F401
 from benchmarks.faults.lab import finish, release
 from benchmarks.race.task import TRAINING_IMAGES
 
-from moniqua.create import create_job
+from moniqua.job.create import create_job
 from moniqua.training.runtime import ort
 
 pytestmark = [

@@ -11,7 +11,7 @@ from data.builders import everything, linear, save, spec, tagger, write
 from moniqua import Batches, MoniquaError
 from moniqua.data import given, open_data
 from moniqua.data.given import as_source
-from moniqua.job import Job
+from moniqua.job.job import Job
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (50, 6, 5, 3), np.uint8)
 NAMES = np.array(["Cat", "dog ", "emu"])[np.arange(50) % 3]

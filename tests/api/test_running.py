@@ -13,7 +13,7 @@ import pytest
 
 import moniqua
 from moniqua import Batches, MoniquaError, NotRunningError
-from moniqua.options import NodeOptions
+from moniqua.node.options import NodeOptions
 
 ENDLESS = 10**9
 

@@ -6,14 +6,14 @@ from math import prod
 import numpy as np
 import pytest
 
-from moniqua.arrays import Tensor
+from moniqua._util.arrays import Tensor
 from moniqua.codec.cut import Piece, cut
 from moniqua.codec.rounds import Round
 from moniqua.codec.sides import Opener, Server
-from moniqua.gossip.exchange import Exchange
-from moniqua.gossip.model import Model
-from moniqua.gossip.plans import FLOAT32_BITS, LANES, MIN_WINDOW, Trade
-from moniqua.gossip.rehearsal import run_exchange
+from moniqua.gossip.exchange.exchange import Exchange
+from moniqua.gossip.exchange.rehearsal import run_exchange
+from moniqua.gossip.exchange.transfers import FLOAT32_BITS, LANES, MIN_WINDOW, Trade
+from moniqua.gossip.weights import Model
 from moniqua.v1.peer_pb2 import Terms
 
 BITS = [*range(1, 9), FLOAT32_BITS]

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 from benchmarks.faults.lab import finish, weights_of
 
-from moniqua.checkpoint import Checkpoints
-from moniqua.job import Job
+from moniqua.job.job import Job
+from moniqua.store.checkpoints import Checkpoints
 
 
 def test_a_stale_node_with_wild_weights_gets_a_true_copy(lab):

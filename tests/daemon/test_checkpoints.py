@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from safetensors import SafetensorError
 
-from moniqua import checkpoint as module
-from moniqua.checkpoint import Checkpoint, Checkpoints, Facts
 from moniqua.errors import MoniquaError
+from moniqua.store import checkpoints as module
+from moniqua.store.checkpoints import Checkpoint, Checkpoints, Facts
 
 FACTS = Facts(
     job="job",

@@ -7,7 +7,7 @@ import grpc
 import onnx
 from grpc_health.v1 import health, health_pb2_grpc
 
-from moniqua.job import Job
+from moniqua.job.job import Job
 from moniqua.tokens import Token
 from moniqua.transport import channels, tls
 from moniqua.v1.control_pb2 import Chunk

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from benchmarks.faults.lab import MONIQUA, until
 
-from moniqua.client import Client
-from moniqua.state import StateFolder
+from moniqua.api.client import Client
+from moniqua.store.folder import StateFolder
 
 
 def test_local_writes_its_results_and_keeps_to_the_rate(lab, cli):

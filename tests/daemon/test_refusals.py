@@ -13,7 +13,7 @@ from benchmarks.faults.lab import Lab, until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from moniqua.job import Job
+from moniqua.job.job import Job
 from moniqua.tokens import Token
 from moniqua.transport import channels, tls
 from moniqua.transport.switchboard import LINK_METHOD

@@ -5,11 +5,11 @@ import time
 import pytest
 
 from moniqua.errors import MoniquaError
+from moniqua.gossip.core import Card
 from moniqua.gossip.link import Link
-from moniqua.gossip.member import Card
-from moniqua.job import Job
-from moniqua.options import NodeOptions
-from moniqua.replica import Replica
+from moniqua.job.job import Job
+from moniqua.node.options import NodeOptions
+from moniqua.node.replica import Replica
 
 
 def replica_of(lab, name):

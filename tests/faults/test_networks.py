@@ -12,7 +12,7 @@ from benchmarks.faults.lab import finish, one_model, release, stand_at, until, w
 from benchmarks.faults.timings import FAULTS
 
 from moniqua.gossip.link import SILENCE
-from moniqua.job import Job
+from moniqua.job.job import Job
 from moniqua.training.weights import read_weights
 
 pytestmark = pytest.mark.skipif(not shutil.which("nft"), reason="needs iproute2 and nftables")

@@ -7,14 +7,14 @@ from random import Random
 
 import numpy as np
 
-from moniqua.arrays import Tensor
+from moniqua._util.arrays import Tensor
+from moniqua.gossip.core import Card, Member
 from moniqua.gossip.link import Link
-from moniqua.gossip.member import Card, Member
-from moniqua.gossip.model import Model
+from moniqua.gossip.membership.census import Standing
+from moniqua.gossip.membership.roster import Phase
 from moniqua.gossip.progress import Progress, Weighting
-from moniqua.gossip.roster import Phase
 from moniqua.gossip.settings import GossipSettings
-from moniqua.gossip.standing import Standing
+from moniqua.gossip.weights import Model
 from moniqua.v1.control_pb2 import Action, NodeStatus
 from moniqua.v1.peer_pb2 import Frame, Terms
 

@@ -7,10 +7,10 @@ import pytest
 from google.protobuf.message import DecodeError, Message
 
 from gossip.network import Network
+from moniqua.gossip.core import PROTOCOL
 from moniqua.gossip.link import Link
-from moniqua.gossip.member import PROTOCOL
-from moniqua.gossip.overlay import MAX_CONTACTS
-from moniqua.gossip.roster import MAX_NODES, MAX_STEPS, RECORD, Phase
+from moniqua.gossip.membership.overlay import MAX_CONTACTS
+from moniqua.gossip.membership.roster import MAX_NODES, MAX_STEPS, RECORD, Phase
 from moniqua.v1.peer_pb2 import Answer, Beat, Call, Contact, Frame, Hello, News, Terms, Turn
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

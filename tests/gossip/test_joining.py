@@ -5,9 +5,9 @@ from itertools import permutations
 import pytest
 
 from gossip.network import Network, address
-from moniqua.gossip.overlay import MAX_LINKS
-from moniqua.gossip.policy import TOLERANCE
-from moniqua.gossip.roster import Phase
+from moniqua.gossip.membership.overlay import MAX_LINKS
+from moniqua.gossip.membership.roster import Phase
+from moniqua.gossip.mixing.policy import TOLERANCE
 from moniqua.v1.control_pb2 import Action
 from moniqua.v1.peer_pb2 import Call, Frame, Refusal
 

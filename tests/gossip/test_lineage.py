@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from gossip.network import Network
-from moniqua.gossip.lineage import Verdict, judge
-from moniqua.gossip.policy import TOLERANCE
-from moniqua.gossip.roster import RECORD, Phase, Roster
+from moniqua.gossip.membership.lineage import Verdict, judge
+from moniqua.gossip.membership.roster import RECORD, Phase, Roster
+from moniqua.gossip.mixing.policy import TOLERANCE
 from moniqua.v1.peer_pb2 import Frame, Hello, News
 
 LARGE = (128, 256)  # several windows to a copy

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from gossip.network import Network
-from moniqua.gossip.policy import TOLERANCE
-from moniqua.gossip.roster import Phase
+from moniqua.gossip.membership.roster import Phase
+from moniqua.gossip.mixing.policy import TOLERANCE
 
 YEAR = 365 * 86400.0
 

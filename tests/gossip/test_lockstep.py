@@ -7,8 +7,8 @@ import pytest
 
 from gossip.network import Network
 from moniqua.gossip.link import SILENCE
-from moniqua.gossip.lockstep import edge_weight
-from moniqua.gossip.roster import Phase
+from moniqua.gossip.membership.roster import Phase
+from moniqua.gossip.mixing.lockstep import edge_weight
 from moniqua.v1.peer_pb2 import Frame, Ready
 
 ALGORITHMS = pytest.mark.parametrize("algorithm", ["d-psgd", "d2"])

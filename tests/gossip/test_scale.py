@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gossip.network import Network
-from moniqua.gossip.overlay import MAX_LINKS
-from moniqua.gossip.policy import TOLERANCE
+from moniqua.gossip.membership.overlay import MAX_LINKS
+from moniqua.gossip.mixing.policy import TOLERANCE
 
 APART = 10  # how far the nodes start from their mean, as a multiple of the distance that the mean has moved
 

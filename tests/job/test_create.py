@@ -7,9 +7,9 @@ from PIL import Image
 
 from data.builders import linear, save, tagger, write
 from moniqua import evaluate
-from moniqua.create import create_job
 from moniqua.errors import MoniquaError
-from moniqua.job import Job
+from moniqua.job.create import create_job
+from moniqua.job.job import Job
 from moniqua.tokens import Token
 from moniqua.training.inference import Predictor
 from moniqua.training.trainer import Trainer

@@ -4,8 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 import moniqua
+from moniqua._util.files import write_atomically
 from moniqua.errors import MoniquaError
-from moniqua.files import write_atomically
 from moniqua_cli.main import main
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs named pipes and ~user")

@@ -8,9 +8,9 @@ from onnx import TensorProto, helper
 
 from data.builders import linear
 from moniqua.errors import MoniquaError
-from moniqua.job import Job
-from moniqua.models import read_model
-from moniqua.settings import Settings
+from moniqua.job.job import Job
+from moniqua.job.model_files import read_model
+from moniqua.job.settings import Settings
 
 
 def job_with(*changes, weight=1.0):
@@ -103,5 +103,5 @@ def test_class_weights_come_from_the_recorded_counts():
 
 
 def test_a_job_loads_without_the_runtime():
-    code = "import sys, moniqua.job; print(sorted({'onnxruntime', 'numba', 'PIL'} & set(sys.modules)))"
+    code = "import sys, moniqua.job.job; print(sorted({'onnxruntime', 'numba', 'PIL'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

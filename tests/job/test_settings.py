@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from moniqua.errors import MoniquaError
-from moniqua.settings import Settings, setting_names
+from moniqua.job.settings import Settings, setting_names
 
 
 def test_every_kind_of_value_survives_toml():

@@ -14,7 +14,7 @@ from benchmarks.faults.lab import MONIQUA, finish, release, stand_at
 
 from moniqua.data.digits import write_digits
 from moniqua.errors import MoniquaError
-from moniqua.settings import Settings
+from moniqua.job.settings import Settings
 
 PAGE = Path(__file__).parents[2] / "docs/paper.md"
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gossip.network import Network
-from moniqua.gossip.lockstep import edge_weight
+from moniqua.gossip.mixing.lockstep import edge_weight
 
 NODES = 6
 SHAPE = (64, 4)  # a matrix and a bias that the codec takes whole

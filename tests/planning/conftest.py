@@ -1,7 +1,7 @@
 import pytest
 
-from moniqua.create import create_job
 from moniqua.data.digits import write_digits
+from moniqua.job.create import create_job
 
 
 @pytest.fixture

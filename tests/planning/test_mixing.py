@@ -6,7 +6,7 @@ from math import log2, sqrt
 import numpy as np
 import pytest
 
-from moniqua.gossip.lockstep import edge_weight
+from moniqua.gossip.mixing.lockstep import edge_weight
 from moniqua.planning.bounds import paper_bounds
 from moniqua.planning.graphs import Graph, fleet_graph, random_edges
 

@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 from onnx import numpy_helper, parser
 
-from moniqua.arrays import Tensor
+from moniqua._util.arrays import Tensor
 from moniqua.codec.scheme import Scheme
-from moniqua.create import create_job
+from moniqua.job.create import create_job
 from moniqua.planning import plan, wire
 from moniqua.v1.peer_pb2 import Terms
 from moniqua_cli.main import main

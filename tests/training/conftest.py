@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from moniqua.arrays import Batch
+from moniqua._util.arrays import Batch
 
 
 @pytest.fixture

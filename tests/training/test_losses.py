@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from moniqua.arrays import Batch
+from moniqua._util.arrays import Batch
 from moniqua.errors import MoniquaError
 from moniqua.training.inference import Predictor
 from moniqua.training.losses import class_axis, final_activation, sample_losses

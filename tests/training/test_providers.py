@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from moniqua.arrays import Batch
+from moniqua._util.arrays import Batch
 from moniqua.errors import MoniquaError
 from moniqua.training import providers, selection
 from moniqua.training.builtin import build

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from moniqua.arrays import Batch
+from moniqua._util.arrays import Batch
 from moniqua.errors import MoniquaError
 from moniqua.training import selection
 from moniqua.training.builtin import build

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.faults.fixtures import lab  # noqa: F401
 from benchmarks.faults.lab import finish
 
-from moniqua.arrays import Batch
+from moniqua._util.arrays import Batch
 from moniqua.training.builtin import build
 from moniqua.training.settings import TrainingSettings
 from moniqua.training.trainer import Trainer

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from rich.cells import cell_len
 
-from moniqua.overview import absent
+from moniqua.api.overview import absent
 from moniqua_cli.display import Room, fleet_lines, node_lines, summary
 from watch.samples import HOSTILE, fleet, node, peer
 

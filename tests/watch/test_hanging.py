@@ -2,8 +2,8 @@ import asyncio
 import logging
 import re
 
-from moniqua import node
-from moniqua.options import NodeOptions
+from moniqua.node import daemon as node
+from moniqua.node.options import NodeOptions
 from watch.samples import get
 
 

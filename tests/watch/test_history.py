@@ -3,8 +3,8 @@ from itertools import pairwise
 
 import pytest
 
-from moniqua import history
-from moniqua.history import COLUMNS, History
+from moniqua.store import history
+from moniqua.store.history import COLUMNS, History
 from watch.samples import node
 
 

@@ -5,9 +5,9 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from moniqua._util.text import plain
 from moniqua.errors import MoniquaError
 from moniqua.metrics import Collector, serve_metrics
-from moniqua.text import plain
 from moniqua.transport import web
 from watch.samples import HOSTILE, get, node, peer
 

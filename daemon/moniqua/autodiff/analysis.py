@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.autodiff.node import Node, needed, subgraphs
 from moniqua.autodiff.provenance import HOW_TO_EXPORT, Provenance, is_invented, module_of, traced_in_training
 from moniqua.autodiff.rebatch import recorded_batch

@@ -19,7 +19,7 @@ from onnx import (
     numpy_helper,
 )
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.autodiff.node import Node, needed
 from moniqua.autodiff.shapes import Probe, Shape
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.autodiff.node import Node, needed
 from moniqua.autodiff.roles import uses_in
 from moniqua.autodiff.standard import constant_in

@@ -11,7 +11,7 @@ from itertools import count
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, external_data_helper, helper, numpy_helper
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.autodiff.inference import set_inference_mode
 from moniqua.autodiff.node import Node
 from moniqua.autodiff.provenance import Provenance, is_invented, module_of

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.autodiff.node import Node
 from moniqua.autodiff.provenance import Provenance, is_invented, module_of
 from moniqua.autodiff.table import downstream, sources

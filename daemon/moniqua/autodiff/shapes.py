@@ -11,7 +11,7 @@ from math import prod
 import numpy as np
 from onnx import TypeProto, checker, defs, helper, numpy_helper, shape_inference
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.autodiff.node import Node
 
 Shape = tuple[int | None, ...]  # None is a dimension that is only known at run time

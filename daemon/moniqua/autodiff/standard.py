@@ -19,7 +19,7 @@ from onnx import (
     version_converter,
 )
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.autodiff.builder import OPSET, Builder
 from moniqua.autodiff.node import Node, subgraphs
 from moniqua.autodiff.shapes import shape_in

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.codec.lattice import BLOCK
 
 MIN_BLOCK = 64

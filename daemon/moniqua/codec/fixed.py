@@ -9,7 +9,8 @@ import zlib
 
 import numpy as np
 
-from moniqua.arrays import Array, Floats
+from moniqua._util.arrays import Array, Floats
+from moniqua._util.jit import kernel
 from moniqua.codec.generator import derive, dither, draw
 from moniqua.codec.lattice import BLOCK, nearest
 from moniqua.codec.packing import pack_bits, pack_differences, unpack_bits, unpack_differences
@@ -17,7 +18,6 @@ from moniqua.codec.rotation import rotate
 from moniqua.codec.rounds import WIRE_FLOAT, Round, Side, read_floats, write_floats
 from moniqua.codec.scheme import half_range
 from moniqua.errors import PeerError
-from moniqua.jit import kernel
 
 _CHECKSUM, _INDEX = np.dtype("<u4"), np.dtype("<i8")
 _FARTHEST = 2.0**52  # steps from zero, past which float64 cannot tell cells apart

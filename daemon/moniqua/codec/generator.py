@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from moniqua.arrays import Array, Floats
-from moniqua.jit import kernel
+from moniqua._util.arrays import Array, Floats
+from moniqua._util.jit import kernel
 
 U32, U64 = np.uint32, np.uint64
 

@@ -7,11 +7,11 @@ A step of 0 marks a block that already agrees, and takes no room in codes or dif
 
 import numpy as np
 
-from moniqua.arrays import Array, Floats
+from moniqua._util.arrays import Array, Floats
+from moniqua._util.jit import kernel
 from moniqua.codec.generator import derive, dither, draw
 from moniqua.codec.packing import pack_bits, reach, unpack_bits
 from moniqua.codec.rotation import rotate, unrotate
-from moniqua.jit import kernel
 
 BLOCK = 4096
 PROBES = 32  # values a block, which give the gap's scale to about 12%

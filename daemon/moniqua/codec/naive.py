@@ -8,12 +8,12 @@ import struct
 
 import numpy as np
 
-from moniqua.arrays import Array, Floats
+from moniqua._util.arrays import Array, Floats
+from moniqua._util.jit import kernel
 from moniqua.codec.generator import derive, dither, draw
 from moniqua.codec.packing import pack_bits, unpack_bits
 from moniqua.codec.rounds import WIRE_FLOAT, Round, Side, read_floats, write_floats
 from moniqua.errors import PeerError
-from moniqua.jit import kernel
 
 _HEADER = struct.Struct("<iB")  # a block's lowest index, and the bits of each index above that
 _AS_FLOATS = 32  # in place of the bits, where indices are too large to pack

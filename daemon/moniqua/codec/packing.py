@@ -5,9 +5,9 @@ from functools import cache
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
+from moniqua._util.jit import kernel
 from moniqua.errors import PeerError
-from moniqua.jit import kernel
 
 U8 = np.uint8
 

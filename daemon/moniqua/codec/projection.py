@@ -6,9 +6,9 @@ kernels work four rows at a time; past the end they repeat the last row with a w
 
 import numpy as np
 
-from moniqua.arrays import Floats
+from moniqua._util.arrays import Floats
+from moniqua._util.jit import fast_kernel, kernel
 from moniqua.codec.generator import derive, dither, draw
-from moniqua.jit import fast_kernel, kernel
 
 ZERO = np.float32(0)
 

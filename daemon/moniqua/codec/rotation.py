@@ -5,9 +5,9 @@ It spreads an outlier over the whole block, so that one scale describes the gap 
 
 import numpy as np
 
-from moniqua.arrays import Array, Floats
+from moniqua._util.arrays import Array, Floats
+from moniqua._util.jit import kernel
 from moniqua.codec.generator import flip
-from moniqua.jit import kernel
 
 
 @kernel

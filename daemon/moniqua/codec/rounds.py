@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from moniqua.arrays import Array, Floats
+from moniqua._util.arrays import Array, Floats
 from moniqua.codec import lattice
 from moniqua.codec.cut import Cut
 from moniqua.codec.scheme import Scheme

@@ -6,7 +6,7 @@ opposite moves leave their sum unchanged even where a value wrapped. Only the na
 
 import numpy as np
 
-from moniqua.arrays import Floats
+from moniqua._util.arrays import Floats
 from moniqua.codec import lattice
 from moniqua.codec.fixed import FixedOpener, FixedServer
 from moniqua.codec.naive import NaiveOpener, NaiveServer

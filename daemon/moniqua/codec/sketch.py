@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from moniqua.arrays import Floats
+from moniqua._util.arrays import Floats
+from moniqua._util.jit import fast_kernel, kernel
 from moniqua.codec.generator import derive, draw, flip
-from moniqua.jit import fast_kernel, kernel
 
 SKETCH_SIZE = 64  # gives a distance to about 9%
 _STRIDE = 1021  # a prime, so that no matrix's column falls into one sum

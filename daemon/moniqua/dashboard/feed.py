@@ -8,11 +8,11 @@ from dataclasses import asdict
 from math import inf
 from typing import Any
 
-from moniqua import overview
-from moniqua.client import Client
+from moniqua._util.text import plain
+from moniqua.api import overview
+from moniqua.api.client import Client
 from moniqua.errors import MoniquaError
 from moniqua.status import FORMAT
-from moniqua.text import plain
 
 _SHORTEST = 2.0  # seconds between calls
 

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
-from moniqua.client import Client
+from moniqua.api.client import Client
 from moniqua.dashboard.feed import Feed
 from moniqua.transport.web import Reply, serving
 

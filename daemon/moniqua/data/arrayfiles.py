@@ -19,7 +19,7 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.data.names import listing
 from moniqua.data.samples import CHUNK_BYTES, LABEL_NAMES, MEMORY_BYTES, Rows, Samples, Stored, row_bytes
 from moniqua.errors import DataChangedError, MoniquaError

@@ -8,7 +8,7 @@ from itertools import filterfalse
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 
 _BLANKS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "\u2013", "\u2014", "?"])
 TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}

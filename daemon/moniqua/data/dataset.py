@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from moniqua.arrays import Array, Batch
+from moniqua._util.arrays import Array, Batch
 from moniqua.data.samples import CHUNK_BYTES
 from moniqua.data.shards import group_rows
 from moniqua.errors import MoniquaError

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moniqua.files import write_atomically
+from moniqua._util.files import write_atomically
 
 NAMES = "digits-train.npz", "digits-test.npz"
 _HELD_OUT_EVERY = 5

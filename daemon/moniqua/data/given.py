@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
+from moniqua._util.files import Location, as_path
 from moniqua.data.names import listing, quoted
 from moniqua.data.samples import LABEL_NAMES, MEMORY_BYTES, Loaded, Samples
 from moniqua.data.spec import show_shape
 from moniqua.errors import MoniquaError
-from moniqua.files import Location, as_path
 
 Pair: TypeAlias = tuple[ArrayLike | Mapping[str, ArrayLike], ArrayLike] | Mapping[str, ArrayLike]
 Named = dict[str, Array]  # the inputs by name, and the labels as y

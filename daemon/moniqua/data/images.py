@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.data.samples import MEMORY_BYTES, Loaded, Samples, row_bytes
 from moniqua.errors import MoniquaError
 

@@ -4,7 +4,7 @@ from math import isqrt, prod
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.data.names import listing, quoted
 from moniqua.data.samples import Rows, Samples, Stored, chunks
 from moniqua.data.settings import DataSettings

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moniqua.arrays import Array, Batch
+from moniqua._util.arrays import Array, Batch
 from moniqua.data.dataset import Dataset, Indexed
 from moniqua.data.given import Batches, Source
 from moniqua.data.inputs import Feed, pair_inputs

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 
 MEMORY_BYTES = 128 << 20  # a larger share of an array stays on disk
 CHUNK_BYTES = 1 << 20

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from moniqua.section import Section
-from moniqua.text import comma_list
+from moniqua._util.section import Section
+from moniqua._util.text import comma_list
 
 MAX_IMAGE_SIDE = 4096
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.errors import MoniquaError
 
 MAX_PARTS = 10_000

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.data.dataset import Dataset
 from moniqua.data.spec import Spec
 

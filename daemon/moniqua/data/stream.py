@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from moniqua.arrays import Array, Batch
+from moniqua._util.arrays import Array, Batch
 from moniqua.data.dataset import Dataset, joined
 from moniqua.data.given import Batches
 from moniqua.data.inputs import Feed, pair_inputs

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.data import cells
 from moniqua.data.names import class_key, quoted
 from moniqua.data.samples import Loaded, Samples

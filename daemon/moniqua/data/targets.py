@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.data import cells
 from moniqua.data.names import class_key, listing, quoted
 from moniqua.data.samples import Samples, chunks

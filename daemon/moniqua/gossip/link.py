@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from math import inf
 
-from moniqua.arrays import Floats
-from moniqua.gossip.exchange import Exchange
-from moniqua.gossip.plans import Bases
-from moniqua.gossip.roster import Phase
+from moniqua._util.arrays import Floats
+from moniqua.gossip.exchange.exchange import Exchange
+from moniqua.gossip.exchange.transfers import Bases
+from moniqua.gossip.membership.roster import Phase
 from moniqua.v1.peer_pb2 import Frame, Hello, Ready
 
 SILENCE = 10.0  # seconds without a frame, after which the neighbour is down

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from moniqua.arrays import Floats
+from moniqua._util.arrays import Floats
 
 MAX_SCALE = 4.0
 _MEMORY = 0.99  # a step; the step share is judged over about 100 of this node's steps

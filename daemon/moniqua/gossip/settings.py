@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from moniqua._util.section import Section
 from moniqua.codec.scheme import GAIN, Scheme
-from moniqua.section import Section
 
 MAX_RANK = 32
 Auto = Literal["auto"]

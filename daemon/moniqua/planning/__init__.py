@@ -6,20 +6,20 @@ from math import inf, sqrt
 
 import numpy as np
 
-from moniqua.arrays import Floats
+from moniqua._util.arrays import Floats
+from moniqua._util.text import MIN_RATE
 from moniqua.codec.sketch import norm
 from moniqua.data import Source
 from moniqua.errors import MoniquaError
-from moniqua.gossip.rehearsal import rehearse
-from moniqua.gossip.roster import MAX_NODES
-from moniqua.job import Job
+from moniqua.gossip.exchange.rehearsal import rehearse
+from moniqua.gossip.membership.roster import MAX_NODES
+from moniqua.job.job import Job
 from moniqua.planning.bounds import Bound, paper_bounds
 from moniqua.planning.graphs import Graph, fleet_graph
 from moniqua.planning.memory import node_memory
 from moniqua.planning.steps import Steps, try_steps, usual_move
 from moniqua.planning.traffic import Case, Forecast
 from moniqua.planning.wire import Pair
-from moniqua.text import MIN_RATE
 from moniqua.training.weights import read_weights
 
 FORMAT = 1

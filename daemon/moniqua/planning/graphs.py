@@ -10,9 +10,9 @@ from itertools import count
 
 import numpy as np
 
-from moniqua.arrays import Array
-from moniqua.gossip.lockstep import edge_weight
-from moniqua.gossip.overlay import OUTBOUND
+from moniqua._util.arrays import Array
+from moniqua.gossip.membership.overlay import OUTBOUND
+from moniqua.gossip.mixing.lockstep import edge_weight
 
 _MIXED = 0.5  # the paper's: the 1-norm between one node's influence and an even spread
 _ITERATIONS = 600  # of the power method; the gap is then right to about 1%

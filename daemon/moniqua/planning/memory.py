@@ -4,7 +4,7 @@ from math import prod
 
 from onnx import ModelProto, ValueInfoProto, helper, shape_inference
 
-from moniqua.job import Job
+from moniqua.job.job import Job
 
 _PROGRAM = 243 << 20  # Python, ONNX Runtime, numba and gRPC, measured on x86-64 Linux
 # Copies of the weights: the job's, the live ones, the gradient, momentum, and a checkpoint of two of these.

@@ -10,10 +10,10 @@ from statistics import median
 
 import numpy as np
 
-from moniqua.arrays import Batch, Floats
+from moniqua._util.arrays import Batch, Floats
 from moniqua.data import Dataset, Spec
 from moniqua.errors import MoniquaError
-from moniqua.job import Job
+from moniqua.job.job import Job
 from moniqua.training.settings import TrainingSettings
 from moniqua.training.trainer import Trainer
 

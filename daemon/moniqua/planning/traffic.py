@@ -10,11 +10,11 @@ import numpy as np
 from moniqua.codec.scheme import GAIN
 from moniqua.codec.sketch import SKETCH_SIZE
 from moniqua.gossip.link import Link
-from moniqua.gossip.policy import SWEEP_SHARE, Policy
+from moniqua.gossip.mixing.policy import SWEEP_SHARE, Policy
 from moniqua.gossip.progress import Progress
+from moniqua.job.settings import Settings
 from moniqua.planning.graphs import Graph
 from moniqua.planning.wire import Cost, Pair, Traffic
-from moniqua.settings import Settings
 from moniqua.v1.peer_pb2 import Frame, Ready, Terms
 
 _DAY = 86_400

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moniqua.arrays import Floats, Layout
+from moniqua._util.arrays import Floats, Layout
 from moniqua.codec.cut import Piece
 from moniqua.codec.scheme import Scheme
-from moniqua.gossip.beats import Beats
-from moniqua.gossip.exchange import Exchange
+from moniqua.gossip.exchange.exchange import Exchange
+from moniqua.gossip.exchange.transfers import Trade
 from moniqua.gossip.link import Link
-from moniqua.gossip.model import Model
-from moniqua.gossip.plans import Trade
+from moniqua.gossip.membership.beats import Beats
+from moniqua.gossip.membership.census import Standing
+from moniqua.gossip.membership.roster import RECORD, Phase
 from moniqua.gossip.progress import Progress
-from moniqua.gossip.roster import RECORD, Phase
-from moniqua.gossip.standing import Standing
+from moniqua.gossip.weights import Model
 from moniqua.transport.pacer import FRAMING, Pacer
 from moniqua.v1.peer_pb2 import Frame, Terms
 

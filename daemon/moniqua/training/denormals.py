@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from moniqua.jit import kernel
+from moniqua._util.jit import kernel
 
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _FLUSH = 0x8040  # MXCSR's flush-to-zero and denormals-are-zero bits

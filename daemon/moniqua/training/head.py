@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.autodiff import write_back
 from moniqua.autodiff.node import Node, needed
 from moniqua.autodiff.standard import constant_in

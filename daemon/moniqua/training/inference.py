@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from onnx import ModelProto
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.training.runtime import misfit, open_session, session_options, unloadable
 
 

@@ -14,7 +14,7 @@ from math import prod
 import numpy as np
 from onnx import ModelProto
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.autodiff import Builder
 from moniqua.errors import MoniquaError
 from moniqua.training.settings import LossName

@@ -8,12 +8,11 @@ from math import sqrt
 
 import numpy as np
 
-from moniqua.arrays import Array, Floats
+from moniqua._util.arrays import Array, Floats, aligned_zeros
+from moniqua._util.jit import fast_kernel
 from moniqua.errors import MoniquaError
-from moniqua.jit import fast_kernel
 from moniqua.training.denormals import FlushedDenormals
 from moniqua.training.settings import TrainingSettings
-from moniqua.training.weights import aligned_zeros
 
 _BETA2 = 0.999
 _EPSILON = 1e-8

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from onnx import NodeProto, helper
 
-from moniqua.arrays import Layout
+from moniqua._util.arrays import Layout
 from moniqua.autodiff import StepGraph
 from moniqua.autodiff.node import Node
 

@@ -9,7 +9,7 @@ from typing import Any
 import onnxruntime as ort
 from onnx import NodeProto, TensorProto, helper
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.errors import MoniquaError
 
 ort.disable_telemetry_events()

@@ -13,7 +13,7 @@ from timeit import repeat
 import numpy as np
 from onnx import helper
 
-from moniqua.arrays import Array, Floats, Layout
+from moniqua._util.arrays import Array, Floats, Layout
 from moniqua.autodiff import Forms, StepGraph
 from moniqua.errors import MoniquaError
 from moniqua.training.optimizers import length

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from moniqua.section import Section
-from moniqua.text import comma_list
+from moniqua._util.section import Section
+from moniqua._util.text import comma_list
 
 LossName = Literal["cross-entropy", "binary-cross-entropy", "squared-error"]
 

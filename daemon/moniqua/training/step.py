@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import helper
 
-from moniqua.arrays import Array, Floats, Layout
+from moniqua._util.arrays import Array, Floats, Layout
 from moniqua.autodiff import StepGraph
 from moniqua.training.denormals import FlushedDenormals
 from moniqua.training.products import UNDOING_OPTIMIZER

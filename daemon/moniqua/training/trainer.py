@@ -7,8 +7,8 @@ from math import isfinite, nan
 import numpy as np
 from onnx import ModelProto
 
-from moniqua import memory
-from moniqua.arrays import Array, Batch
+from moniqua._util import memory
+from moniqua._util.arrays import Array, Batch, aligned_zeros
 from moniqua.autodiff import Forms, StepGraph, differentiate
 from moniqua.training.inference import Predictor
 from moniqua.training.losses import OBJECTIVES, declared_output
@@ -18,7 +18,7 @@ from moniqua.training.runtime import CPU, misfit
 from moniqua.training.selection import NotFiniteError, Selection
 from moniqua.training.settings import TrainingSettings
 from moniqua.training.step import Step
-from moniqua.training.weights import aligned_zeros, read_weights
+from moniqua.training.weights import read_weights
 
 _SEEDS = 2**31
 

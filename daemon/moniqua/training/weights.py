@@ -2,20 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from onnx import ModelProto
 
-from moniqua.arrays import Floats, Layout, Tensor
+from moniqua._util.arrays import Floats, Layout, Tensor, aligned_zeros
 from moniqua.autodiff import parameters, write_back
-
-_CACHE_LINE = 16  # in values
-
-
-def aligned_zeros(size: int) -> Floats:
-    """NumPy aligns to 16 bytes only, which makes every 512-bit load straddle two cache lines."""
-    buffer = np.zeros(size + _CACHE_LINE, np.float32)
-    start = -(buffer.ctypes.data // buffer.itemsize) % _CACHE_LINE
-    return buffer[start : start + size]
 
 
 def read_weights(model: ModelProto, freeze: Sequence[str] = ()) -> tuple[Layout, Floats]:

@@ -4,9 +4,9 @@ import socket
 
 import grpc
 
-from moniqua.addresses import join_address, split_address
+from moniqua._util.addresses import join_address, split_address
+from moniqua._util.text import plain
 from moniqua.errors import MoniquaError, UnreachableError, WrongTokenError
-from moniqua.text import plain
 from moniqua.transport.tls import SERVER_NAME, Certificates
 
 CHUNK_BYTES = 1 << 16

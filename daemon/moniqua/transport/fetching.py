@@ -6,8 +6,8 @@ import logging
 import grpc
 from google.protobuf.message import DecodeError
 
+from moniqua._util.threads import in_thread
 from moniqua.errors import MoniquaError, UnreachableError, WrongTokenError
-from moniqua.threads import in_thread
 from moniqua.transport import channels
 from moniqua.v1.control_pb2 import Chunk
 

@@ -9,7 +9,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from moniqua.addresses import join_address, split_address
+from moniqua._util.addresses import join_address, split_address
 from moniqua.errors import MoniquaError, UnreachableError
 from moniqua.gossip.link import Link
 from moniqua.transport import channels

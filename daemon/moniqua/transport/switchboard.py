@@ -12,12 +12,12 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from moniqua.addresses import split_address
+from moniqua._util.addresses import split_address
+from moniqua._util.threads import in_thread
 from moniqua.errors import MoniquaError
+from moniqua.gossip.core import Member
 from moniqua.gossip.link import Link
-from moniqua.gossip.member import Member
-from moniqua.gossip.roster import Phase
-from moniqua.threads import in_thread
+from moniqua.gossip.membership.roster import Phase
 from moniqua.transport import channels
 from moniqua.transport.pacer import FRAMING, Pacer
 from moniqua.v1.peer_pb2 import Frame

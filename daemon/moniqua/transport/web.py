@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from moniqua.addresses import join_address
+from moniqua._util.addresses import join_address
 from moniqua.transport.channels import cannot_listen
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from math import inf, prod
 
 import numpy as np
 
-from moniqua.arrays import Array
+from moniqua._util.arrays import Array
 from moniqua.autodiff.builder import Builder
 from moniqua.autodiff.node import Node
 from moniqua.autodiff.rules.window import Window

@@ -1,0 +1,1 @@
+"""What a program calls: the functions, running nodes and the client."""

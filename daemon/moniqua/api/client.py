@@ -1,0 +1,100 @@
+"""Query and control a running daemon from Python."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Self
+
+from google.protobuf.message import Message
+
+from moniqua._util.addresses import address_list, clean_address
+from moniqua._util.files import Location, as_path, write_atomically
+from moniqua.errors import MoniquaError, NotRunningError
+from moniqua.status import HistoryRow, NodeStatus, step_of_total
+from moniqua.store.folder import DEFAULT_STATE, StateFolder
+from moniqua.tokens import Token
+from moniqua.transport.calling import Caller
+from moniqua.v1 import control_pb2 as pb
+
+_TIMEOUT = 10.0  # seconds
+
+
+class Client:
+    """A connection to one daemon. Commands return the status of each node that obeyed, that one first."""
+
+    def __init__(self, address: str, token_file: Location) -> None:
+        self._caller = Caller(clean_address(address), Token.read(as_path(token_file)))
+
+    @classmethod
+    def of_state(cls, state: Location = DEFAULT_STATE) -> Self:
+        """The daemon on this device that uses a state folder."""
+        folder = StateFolder(state)
+        return cls(folder.address(), folder.token)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._caller.close()
+
+    def status(self) -> NodeStatus:
+        return self._call("Status", pb.Scope())[0]
+
+    def fleet(self) -> list[NodeStatus]:
+        return self._call("Status", pb.Scope(all=True))
+
+    def pause(self, everyone: bool = False) -> list[NodeStatus]:
+        return self._call("Pause", pb.Scope(all=everyone))
+
+    def resume(self, everyone: bool = False) -> list[NodeStatus]:
+        return self._call("Resume", pb.Scope(all=everyone))
+
+    def stop(self, everyone: bool = False) -> list[NodeStatus]:
+        return self._call("Stop", pb.Scope(all=everyone))
+
+    def join(self, peers: str | Iterable[str]) -> NodeStatus:
+        return self._call("Join", pb.JoinRequest(peers=address_list(peers)))[0]
+
+    def extend(self, steps: int) -> NodeStatus:
+        if not 0 < steps < 1 << 63:
+            raise MoniquaError(f"Cannot add {steps} steps. Give a number from 1 up.")
+        return self._call("Extend", pb.ExtendRequest(steps=steps))[0]
+
+    def history(self) -> list[HistoryRow]:
+        """The node's past, over all its runs, thinned to a few hundred rows. The last row is the present."""
+        return [HistoryRow.of(row) for row in self._line().history(_TIMEOUT).rows]
+
+    def export(self, output: Location | None = None, *, own: bool = False) -> bytes:
+        """An ONNX file's bytes, also written to `output` if that is given.
+
+        In mid-run the model is averaged with the node's neighbours, unless `own`.
+        """
+        path = None if output is None else as_path(output)
+        model = self._model(own)
+        if path:
+            write_atomically(path, model)
+        return model
+
+    def _model(self, own: bool) -> bytes:
+        return self._line().export(pb.ExportRequest(own=own))
+
+    def _call(self, method: str, request: Message) -> list[NodeStatus]:
+        return [NodeStatus.of(node) for node in self._line().call(method, request, _TIMEOUT).nodes]
+
+    def _line(self) -> Caller:
+        return self._caller
+
+
+def exported(connect: Callable[[], Client], state: Path, own: bool) -> tuple[bytes, list[str]]:
+    """A running daemon's model, or else the last checkpoint in `state`, and any warnings about it."""
+    try:
+        with connect() as client:
+            node, model = client.status(), client.export(own=own)
+    except NotRunningError:
+        from moniqua.store.jobs import export_stored  # loads onnx, which no other call needs
+
+        return export_stored(state)
+    where = f"The node is {node.state}, at {step_of_total(node)}."
+    return model, node.warnings if node.state == "done" else [f"The job is not done. {where}"]

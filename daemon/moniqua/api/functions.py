@@ -1,0 +1,166 @@
+"""The commands as Python functions. docs/python.md is their manual."""
+
+import logging
+import os
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from onnx import ModelProto
+
+from moniqua._util.addresses import address_list
+from moniqua._util.files import Location, as_path, write_atomically
+from moniqua._util.text import comma_list
+from moniqua.data import Shard
+from moniqua.data.given import Data, as_source
+from moniqua.errors import MoniquaError
+from moniqua.job.checking import DataReport, check_data
+from moniqua.job.create import create_job
+from moniqua.job.evaluation import Score, evaluate_source
+from moniqua.job.job import Job
+from moniqua.job.model_files import parse_model, read_model
+from moniqua.job.settings import toml_value
+from moniqua.node.options import NodeOptions
+from moniqua.store.folder import DEFAULT_STATE
+
+if TYPE_CHECKING:
+    from moniqua.api.running import RunningNode
+
+Model: TypeAlias = Location | bytes | ModelProto
+
+log = logging.getLogger(__name__)
+
+
+def init(
+    job: Location,
+    model: Model,
+    data: Data | list[Data] | None = None,
+    *,
+    label: str | None = None,
+    ignore: str | Collection[str] = (),
+    keep: str | Collection[str] = (),
+    classes: str | Iterable[str | int] = (),
+    new_head: bool = False,
+    steps: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Write a job into the folder `job`, and return notes on what was decided.
+
+    `model` is an ONNX model, or "mlp", "mlp:1024,1024", "cnn" or "resnet20". `data` is a sample of the
+    fleet's data, or a list of them. `settings` is like {"training.batch_size": 32}.
+    """
+    samples = data if isinstance(data, list) else [] if data is None else [data]
+    _, notes = create_job(
+        as_path(job),
+        as_path(model) if isinstance(model, str | os.PathLike) else _loaded(model),
+        [as_source(sample) for sample in samples],
+        label=label,
+        ignore=_names(ignore),
+        keep=_names(keep),
+        classes=_names(classes),
+        new_head=new_head,
+        steps=steps,
+        changes=_changes(settings),
+    )
+    return notes
+
+
+def check(job: Location, data: Data, *, shard: str | None = None) -> DataReport:
+    """Read every sample and count the classes. Data that cannot train raises MoniquaError."""
+    return check_data(Job.load(as_path(job)), as_source(data), Shard.parse(shard) if shard else None)
+
+
+def start(
+    job: Location | None = None,
+    *,
+    data: Data | None,
+    token_file: Location | None = None,
+    peers: str | Iterable[str] = (),
+    eval_data: Data | None = None,
+    shard: str | None = None,
+    listen: str = NodeOptions.listen,
+    advertise: str | None = None,
+    state: Location = DEFAULT_STATE,
+    name: str | None = None,
+    provider: str = "auto",
+    threads: int | None = None,
+    max_rate: str | None = None,
+    metrics: str | None = None,
+    checkpoint_every: float | None = None,
+) -> "RunningNode":
+    """Start a node in the background of this process. With `data=None` it only mixes.
+
+    It returns once the node is ready to train, or, if its peers are to supply the job, once it listens.
+    """
+    from moniqua.api.running import RunningNode  # the other functions need no gRPC
+
+    named: dict[str, Any] = {} if name is None else {"name": name}
+    options = NodeOptions(
+        data=None if data is None else as_source(data),
+        eval_data=None if eval_data is None else as_source(eval_data, "eval_data"),
+        job=None if job is None else as_path(job),
+        token_file=None if token_file is None else as_path(token_file),
+        peers=address_list(peers),
+        shard=shard,
+        listen=listen,
+        advertise=advertise,
+        state=as_path(state).absolute(),  # the program may change its folder while the node runs
+        provider=provider,
+        threads=threads,
+        max_rate=max_rate,
+        metrics=metrics,
+        checkpoint_every=checkpoint_every,
+        **named,
+    )
+    return RunningNode(options)
+
+
+def export(output: Location | None = None, *, state: Location = DEFAULT_STATE, own: bool = False) -> bytes:
+    """The ONNX file of the node that uses `state`, running or stopped, also written to any `output`."""
+    from moniqua.api.client import Client, exported
+
+    model, warnings = exported(lambda: Client.of_state(state), as_path(state), own)
+    for warning in warnings:
+        log.warning("%s", warning)
+    if output is not None:
+        write_atomically(as_path(output), model)
+    return model
+
+
+def evaluate(
+    model: Model,
+    data: Data,
+    *,
+    label: str | None = None,
+    ignore: str | Collection[str] = (),
+    keep: str | Collection[str] = (),
+    settings: Mapping[str, Any] | None = None,
+) -> Score:
+    """Score a model. The options state what one that Moniqua did not export cannot."""
+    source = as_source(data)
+    return evaluate_source(_loaded(model), source, label, _names(ignore), _names(keep), _changes(settings))
+
+
+def _loaded(model: Model) -> ModelProto:
+    """Always a copy, since a job writes into its model."""
+    if isinstance(model, str | os.PathLike):
+        return read_model(as_path(model))
+    if not isinstance(model, bytes | ModelProto):
+        raise MoniquaError(
+            f"The model is a {type(model).__name__}. Export it to ONNX, and give the path, the bytes or "
+            "the ModelProto."
+        )
+    return parse_model(model if isinstance(model, bytes) else model.SerializeToString(), "The model")
+
+
+def _names(names: str | Iterable[object]) -> list[str]:
+    return comma_list(names) if isinstance(names, str) else [str(name) for name in names]
+
+
+def _changes(settings: Mapping[str, Any] | None) -> list[str]:
+    changes = []
+    for key, value in (settings or {}).items():
+        if isinstance(value, Mapping) and "." not in key:  # a whole table, as in job.toml
+            changes += _changes({f"{key}.{name}": item for name, item in value.items()})
+        else:
+            changes.append(f"{key}={toml_value(value)}")
+    return changes

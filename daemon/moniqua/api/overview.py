@@ -1,0 +1,57 @@
+"""What the statuses of a fleet say together, and asking for them again and again."""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+from moniqua.api.client import Client
+from moniqua.errors import MoniquaError
+from moniqua.status import NodeStatus, PeerStatus
+
+T = TypeVar("T")
+
+
+def by_name(node: NodeStatus | PeerStatus) -> list[str]:
+    """A key that sorts pi2 before pi10."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), text) for text in (node.name, node.address)]
+
+
+def absent(nodes: Sequence[NodeStatus]) -> list[PeerStatus]:
+    """Nodes that others know of and that gave no answer, each as one of its neighbours sees it."""
+    peers = sorted((peer for node in nodes for peer in node.peers), key=lambda peer: peer.alive)
+    answered = {node.id for node in nodes}
+    # A device that has lost its state folder comes back at its old address with a new id.
+    taken = {peer.address for peer in peers if peer.alive and peer.address}
+    found = {p.id: p for p in peers if p.id not in answered and (p.alive or p.address not in taken)}
+    return sorted(found.values(), key=by_name)
+
+
+def grouped_warnings(nodes: Sequence[NodeStatus]) -> list[tuple[str, str]]:
+    """Who warns, and of what. A hundred nodes that say the same take one line."""
+    sources: dict[str, list[str]] = {}
+    for node in nodes:
+        for warning in node.warnings:
+            sources.setdefault(warning, []).append(node.name)
+    return [(some_of(names), warning) for warning, names in sources.items()]
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= 4 else f"{', '.join(names[:3])} and {len(names) - 3} more"
+
+
+def poll_seconds(nodes: int) -> float:
+    """Between calls to a fleet. An answer takes about 700 bytes, so they stay near 60 kbit/s together."""
+    return max(1.0, nodes / 10)
+
+
+def follow(
+    connect: Callable[[], Client], ask: Callable[[Client], T]
+) -> Generator[T | MoniquaError, None, None]:
+    """A fresh answer each time, or why there is none. It finds a daemon again that restarts elsewhere."""
+    while True:
+        try:
+            with connect() as client:
+                while True:
+                    yield ask(client)
+        except MoniquaError as error:
+            yield error

@@ -1,0 +1,1 @@
+"""One exchange between two neighbours, and what it transfers."""

@@ -1,0 +1,32 @@
+"""Runs each kind of exchange once, in memory, so that no kernel compiles while a neighbour waits."""
+
+import numpy as np
+
+from moniqua._util.arrays import Tensor
+from moniqua.codec.scheme import Scheme
+from moniqua.gossip.exchange.exchange import Exchange
+from moniqua.gossip.exchange.transfers import MIN_WINDOW, Trade
+from moniqua.gossip.weights import Model
+from moniqua.v1.peer_pb2 import Terms
+
+
+def run_exchange(opener: Trade, server: Trade) -> int:
+    """Returns the bytes of payload that would have crossed the link."""
+    near, far = Exchange(opener, opened=True, now=0), Exchange(server, opened=False, now=0)
+    turns = near.open()
+    while turns:
+        turns = [answer for turn in turns if (answer := far.receive(turn, 0))]
+        turns = [answer for turn in turns if (answer := near.receive(turn, 0))]
+    return near.bytes
+
+
+def rehearse(*schemes: Scheme) -> None:
+    """Runs the default codec, and any others that are given."""
+    rng, layout = np.random.default_rng(0), (Tensor("matrix", (64, 64), 0),)
+    near, far = (Model(layout, rng.random(layout[0].size, np.float32)) for _ in range(2))
+    for kind, codec in [(Terms.PASS, Scheme()), *((Terms.SWEEP, scheme) for scheme in {Scheme(), *schemes})]:
+        terms = Terms(kind=kind, bits=4, rank=2, window=MIN_WINDOW)
+        run_exchange(
+            Trade(near, terms, 1, 0.5, near.weights, scheme=codec),
+            Trade(far, terms, 1, -0.5, far.weights, scheme=codec),
+        )

@@ -1,0 +1,157 @@
+"""One small record a node, spread by gossip: its steps, its phase and when it was last heard of.
+
+Steps merge by maximum and are never forgotten, so their sum is the fleet's progress and no restart counts
+twice. The rest follows whichever copy has the higher beat. Ages travel, never times, so clocks may differ.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+
+from moniqua._util.arrays import Array
+from moniqua.errors import PeerError
+
+MAX_NODES = 10_000
+MAX_STEPS = 1 << 48
+CLONED = 3  # suspicions, after which a node takes a new id
+_NEWS_RATE = 4000  # bytes a second that a busy node spends on rosters, over all its links
+_OLDEST = 0xFFFF  # seconds
+_LAST_BEAT = 0xFFFFFFFF
+RECORD = np.dtype(
+    [
+        ("id", "<u8"),
+        ("steps", "<u8"),
+        ("life", "<u4"),
+        ("beat", "<u4"),
+        ("samples", "<u4"),
+        ("age", "<u2"),
+        ("phase", "u1"),
+    ]
+)
+_OPAQUE = np.dtype((np.void, RECORD.itemsize))  # NumPy moves these far faster than records with fields
+
+
+class Phase(IntEnum):
+    JOINING = 0
+    TRAINING = 1
+    PAUSED = 2
+    SETTLING = 3
+    AGREED = 4  # with its own neighbours, and waiting for the rest
+    DONE = 5
+    FAILED = 6
+    GONE = 7  # said by a neighbour that lost it; its next beats overrule that
+
+    @property
+    def label(self) -> str:
+        return "settling" if self is Phase.AGREED else self.name.lower()
+
+
+def hop_seconds(nodes: int, links: int = 8) -> float:
+    """How often a busy node can tell each neighbour. Larger fleets tell less often, so traffic stays flat."""
+    return nodes * RECORD.itemsize * links / _NEWS_RATE
+
+
+def read_records(data: bytes) -> Array:
+    if len(data) % RECORD.itemsize or not 0 < len(data) <= MAX_NODES * RECORD.itemsize:
+        raise PeerError("sent a roster of the wrong size")
+    records = np.frombuffer(data, RECORD)
+    ids = records["id"]
+    if (
+        (ids[1:] <= ids[:-1]).any()
+        or records["steps"].max() > MAX_STEPS
+        or records["phase"].max() > Phase.GONE
+    ):
+        raise PeerError("sent a malformed roster")
+    return records
+
+
+def find(records: Array, node: int) -> int | None:
+    index = int(records["id"].searchsorted(np.uint64(node)))
+    return index if index < len(records) and records["id"][index] == node else None
+
+
+class Roster:
+    def __init__(self, node: int, life: int) -> None:
+        self.id, self.life = node, life
+        self.records = np.array([(node, 0, life, 1, 0, 0, Phase.JOINING)], RECORD)  # sorted by id
+        self._heard = np.array([np.inf])
+        self._own = 0
+        self.suspicions = 0  # that another living node has this id
+        self._born = np.inf  # when this life first heard news
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @property
+    def own_steps(self) -> int:
+        return int(self.records["steps"][self._own])
+
+    @property
+    def others_steps(self) -> int:
+        return int(self.records["steps"].sum()) - self.own_steps
+
+    def renew(self, life: int) -> None:
+        self.life, self.suspicions, self._born = life, 0, np.inf
+
+    def emptied(self) -> "Roster":
+        """One with no steps and no other nodes. The beat carries on, or older records would outrank it."""
+        roster = Roster(self.id, self.life)
+        roster.records["beat"] = self.records["beat"][self._own]
+        return roster
+
+    def beat(self, steps: int, samples: int, phase: Phase) -> None:
+        beat = min(int(self.records["beat"][self._own]) + 1, _LAST_BEAT)
+        steps = min(steps, MAX_STEPS)
+        self.records[self._own] = (self.id, steps, self.life, beat, min(samples, 0xFFFFFFFF), 0, phase)
+
+    def count(self, node: int, steps: int) -> None:
+        if (index := find(self.records, node)) is not None:
+            self.records["steps"][index] = max(int(self.records["steps"][index]), min(steps, MAX_STEPS))
+
+    def mark_gone(self, node: int) -> None:
+        if node != self.id and (index := find(self.records, node)) is not None:
+            self.records["beat"][index] = min(int(self.records["beat"][index]) + 1, _LAST_BEAT)
+            self.records["phase"][index] = Phase.GONE
+
+    def alive(self, since: float) -> Array:
+        """The records of nodes heard of after `since`, this one included."""
+        living = (self._heard > since) & (self.records["phase"] != Phase.GONE)
+        records: Array = self.records.view(_OPAQUE)[living].view(RECORD)
+        return records
+
+    def to_bytes(self, now: float) -> bytes:
+        self.records["age"] = np.ceil(np.clip(now - self._heard, 0, _OLDEST))
+        return self.records.tobytes()
+
+    def merge(self, theirs: Array, now: float) -> None:
+        """`now` is minus infinity for records from disk: they say nothing about who is alive."""
+        self._make_room(theirs["id"])
+        if np.isfinite(now):
+            self._born = min(self._born, now)
+        places = self.records["id"].searchsorted(theirs["id"])
+        steps = np.maximum(self.records["steps"][places], theirs["steps"])
+        newer = theirs["beat"] > self.records["beat"][places]
+        if (me := find(theirs, self.id)) is not None and newer[me]:
+            newer[me] = False
+            self.records["beat"][self._own] = theirs["beat"][me]
+            # This node's earlier lives leave records too, but none that is younger than this life.
+            living = now - int(theirs["age"][me]) > self._born and theirs["age"][me] != _OLDEST
+            self.suspicions += bool(living and theirs["life"][me] != self.life)
+        self.records.view(_OPAQUE)[places[newer]] = theirs.view(_OPAQUE)[newer]
+        ages = theirs["age"][newer]
+        self._heard[places[newer]] = np.where(ages == _OLDEST, -np.inf, now - ages.astype(np.float64))
+        self.records["steps"][places] = steps
+
+    def _make_room(self, ids: Array) -> None:
+        known = self.records["id"]
+        places = known.searchsorted(ids)
+        new = known[np.minimum(places, len(known) - 1)] != ids
+        if not new.any():
+            return
+        if len(known) + new.sum() > MAX_NODES:
+            raise PeerError(f"took the fleet past {MAX_NODES:,} nodes")
+        blank = np.zeros(new.sum(), RECORD)
+        blank["id"] = ids[new]
+        self.records = np.insert(self.records.view(_OPAQUE), places[new], blank.view(_OPAQUE)).view(RECORD)
+        self._heard = np.insert(self._heard, places[new], -np.inf)
+        self._own = int(self.records["id"].searchsorted(np.uint64(self.id)))

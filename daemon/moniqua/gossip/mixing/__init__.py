@@ -1,0 +1,1 @@
+"""The strategies that decide when a node steps and with whom it averages."""

@@ -1,0 +1,64 @@
+"""Whether a model can train and how one device's data fits a job, for `moniqua check`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import ModelProto
+
+from moniqua._util.arrays import Array
+from moniqua.data import Dataset, Shard, Source
+from moniqua.data.names import listing
+from moniqua.data.statistics import batch_size_for, class_counts
+from moniqua.job.evaluation import evaluate
+from moniqua.job.job import Job
+from moniqua.training.inference import Predictor
+from moniqua.training.report import ModelReport, describe
+from moniqua.training.settings import TrainingSettings
+
+
+@dataclass(frozen=True)
+class DataReport:
+    samples: int  # that can be read
+    held_out: int
+    inputs: dict[str, list[int]]  # the shape of one sample
+    classes: dict[str, int]  # how many of each this device has
+    warnings: list[str]
+
+
+def check_data(job: Job, source: Source, shard: Shard | None = None) -> DataReport:
+    """Reads every sample. Data that cannot train raises MoniquaError."""
+    dataset = job.open_data(source, shard)
+    inputs = {name: list(array.shape[1:]) for name, array in next(dataset.each(1)).inputs.items()}
+    try_model(job, dataset)
+    sizes = [0, 0]  # trained on, and held out
+
+    def targets() -> Iterator[Array]:
+        for at, part in enumerate(dataset.split_holdout(job.settings.data.holdout)):
+            for batch in part.each(batch_size_for(dataset)) if part else ():
+                sizes[at] += len(batch.targets)
+                yield batch.targets
+
+    counts = class_counts(targets(), job.spec)
+    names = job.settings.data.classes or [str(at) for at in range(len(counts))]
+    classes = dict(zip(names, counts.tolist(), strict=False))
+    warnings = list(dataset.warnings)
+    if absent := [name for name, count in classes.items() if not count]:
+        warnings.append(f"This device has no sample of {listing(absent)}. It learns them from its peers.")
+    if sizes[0] < job.settings.training.batch_size:
+        warnings.append(f"{sizes[0]} samples are fewer than one batch, so each batch repeats some.")
+    return DataReport(sum(sizes), sizes[1], inputs, classes, warnings)
+
+
+def check_model(model: ModelProto, settings: TrainingSettings) -> ModelReport:
+    try:
+        return describe(model, settings)
+    except (LookupError, TypeError, ValueError):
+        Predictor(model, threads=1)  # if the graph is malformed, the runtime says how
+        raise
+
+
+def try_model(job: Job, dataset: Dataset) -> None:
+    """Score two samples, so that a model which cannot run on this data fails here and not in the fleet."""
+    inputs, targets = next(dataset.batches(2, np.random.default_rng(0)))
+    evaluate(job.model, Dataset.from_arrays(inputs, targets), threads=1)

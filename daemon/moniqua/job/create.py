@@ -1,0 +1,151 @@
+"""Making a job from a model and a sample of the data."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto, helper, numpy_helper
+
+from moniqua._util.arrays import Array
+from moniqua._util.files import require_absent
+from moniqua.data import Source, Spec
+from moniqua.data.names import listing
+from moniqua.data.opening import fit
+from moniqua.data.spec import read_metadata
+from moniqua.data.statistics import class_counts, draw_inputs, input_scaling, magnitude
+from moniqua.errors import MoniquaError
+from moniqua.job.checking import check_model, try_model
+from moniqua.job.job import MODEL_FILE, SETTINGS_FILE, TOKEN_FILE, Job
+from moniqua.job.model_files import read_model
+from moniqua.job.settings import Settings
+from moniqua.job.survey import Survey, read_survey, with_task
+from moniqua.tokens import Token
+from moniqua.training import builtin
+from moniqua.training.head import fine_tuning_rate, with_new_head
+
+_RARE = 20  # times fewer samples than the commonest class
+
+
+def create_job(
+    folder: Path,
+    model: str | Path | ModelProto,
+    data: Sequence[Source] = (),
+    *,
+    label: str | None = None,
+    ignore: Collection[str] = (),
+    keep: Collection[str] = (),
+    classes: Sequence[str] = (),
+    new_head: bool = False,
+    steps: int | None = None,
+    changes: Iterable[str] = (),
+) -> tuple[Job, list[str]]:
+    """Write job.toml, model.onnx and the token into `folder`. Returns the job and what was decided."""
+    for name in (SETTINGS_FILE, MODEL_FILE, TOKEN_FILE):
+        require_absent(folder / name, "Choose another folder, or remove that job.")
+    net: ModelProto | None
+    if isinstance(model, ModelProto):
+        net, model = model, "The model"
+    else:
+        net = None if builtin.is_builtin(str(model)) else _users_model(Path(model))
+    if net is None and new_head:
+        raise MoniquaError(f"{model} is built for the data's classes already. Leave out --new-head.")
+    settings = _starting_settings(net, new_head).with_changes(changes)
+    if steps is not None:
+        settings = settings.updated("training", steps=steps)
+    if classes:
+        settings = settings.updated("data", classes=list(classes))
+
+    if data:
+        survey = read_survey(settings, net, data, label, ignore, keep)
+        job, notes = _from_survey(survey, net, str(model), new_head)
+    elif net is None:
+        raise MoniquaError(f"{model} takes its shape from the data. Give a sample with --data.")
+    elif label or ignore or keep:
+        raise MoniquaError("--label, --ignore and --keep name columns of a table. Give one with --data.")
+    else:
+        net = _new_head(net, len(settings.data.classes), settings.seed) if new_head else net
+        job, notes = Job(settings, net), ["With no --data, nothing shows yet that the data fits the model."]
+    if rate := fine_tuning_rate(job.model, job.settings.training):
+        job = Job(job.settings.updated("training", learning_rate=rate), job.model)
+        notes.append(f"The model looks trained already, so the learning rate is {rate:g}, for fine-tuning.")
+    report = check_model(job.model, job.settings.training)
+    if report.problems:
+        raise MoniquaError(" ".join(report.problems))
+    job.save(folder)
+    Token.new().write(folder / TOKEN_FILE)
+    return job, [*notes, *report.notes]
+
+
+def _users_model(path: Path) -> ModelProto:
+    if not path.suffix and not path.exists():
+        raise MoniquaError(f"There is no model {path}. Give an .onnx file, mlp, mlp:W,W, cnn or resnet20.")
+    return read_model(path)
+
+
+def _starting_settings(net: ModelProto | None, new_head: bool) -> Settings:
+    """An earlier job's export brings its preprocessing with it, and its classes if its head stays."""
+    values = {"data": {"normalize": "none"}} if net is None else read_metadata(net)
+    if values and new_head:
+        values = {"data": {key: value for key, value in values["data"].items() if key != "classes"}}
+    return Settings.from_values(values, "The model's metadata")
+
+
+def _from_survey(survey: Survey, net: ModelProto | None, name: str, new_head: bool) -> tuple[Job, list[str]]:
+    settings, task = with_task(survey, new_head)
+    classes = settings.data.classes
+    if task.loss != "squared-error" and task.classes and len(classes) < 2:
+        raise MoniquaError(
+            f"There is only one class, {listing(classes)}. Name every class of the fleet with --classes A,B, "
+            "or add a sample of the others with another --data."
+        )
+    if net is None:
+        spec = replace(survey.spec, output=(task.outputs,), loss=task.loss, data=settings.data)
+    else:
+        net = _new_head(net, task.outputs, settings.seed) if new_head else net
+        spec = Spec.of(net, task.loss, settings.data)
+    spec.check()
+    sets = [fit(samples, spec) for samples in survey.sets]
+    notes = [*survey.notes, *task.notes]
+    x = draw_inputs(sets, settings.seed)
+    if not settings.data.columns:  # a table's columns are each compared with their own mean
+        settings = settings.updated("data", magnitude=magnitude(x))
+    if net is None:
+        shape = [side or 1 for side in spec.inputs[0].shape or ()]
+        net = builtin.build(name, shape, task.outputs or 1, settings.seed, *input_scaling(x))
+        if task.loss == "squared-error":
+            _scale_outputs(net, np.concatenate([piece for one in sets for piece in one.targets()]))
+            if "optimizer" not in settings.training.model_fields_set:
+                settings = settings.updated("training", optimizer="adamw")
+                notes.append("The optimizer is adamw, whose steps do not depend on the labels' unit.")
+    counts = class_counts((piece for one in sets for piece in one.targets()), spec)
+    samples = sum(map(len, sets))
+    job = Job(settings.updated("data", class_counts=counts.tolist(), samples=samples), net)
+    try_model(job, sets[0])
+    rare = [name for name, count in zip(classes, counts, strict=False) if 0 < _RARE * count < counts.max()]
+    if rare and settings.training.class_weights == "none":
+        notes.append(
+            f"The sample has few of {listing(rare)}. If that is no typing slip, consider "
+            "--set training.class_weights=balanced."
+        )
+    notes += [warning for one in sets for warning in one.warnings]
+    named = f"; {len(classes):,} classes: {listing(classes)}" if classes else ""
+    return job, [*notes, f"{samples:,} samples; loss {task.loss}{named}."]
+
+
+def _new_head(net: ModelProto, outputs: int | None, seed: int) -> ModelProto:
+    if not outputs:
+        raise MoniquaError("--new-head cannot tell how many classes there are. Name them with --classes.")
+    return with_new_head(net, outputs, seed)
+
+
+def _scale_outputs(net: ModelProto, targets: Array) -> None:
+    """Let the layers work near 0 and 1 while the model answers in the labels' own unit."""
+    std, mean = targets.std(0, np.float64), targets.mean(0, np.float64)
+    last = net.graph.node[-1]
+    output, last.output[0] = last.output[0], "standard_scores"
+    for name, value in (("label_std", np.where(std > 0, std, 1)), ("label_mean", mean)):
+        tensor = numpy_helper.from_array(value.astype(np.float32))
+        net.graph.node.append(helper.make_node("Constant", [], [name], value=tensor))
+    net.graph.node.append(helper.make_node("Mul", ["standard_scores", "label_std"], ["centred_scores"]))
+    net.graph.node.append(helper.make_node("Add", ["centred_scores", "label_mean"], [output]))

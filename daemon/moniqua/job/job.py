@@ -1,0 +1,141 @@
+"""A job: the settings and starting model that every device of a fleet must share."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto
+
+from moniqua._util.arrays import Array
+from moniqua._util.files import write_atomically
+from moniqua.data import Dataset, Shard, Source, Spec, open_data
+from moniqua.data.spec import write_metadata
+from moniqua.errors import MoniquaError
+from moniqua.job import model_files
+from moniqua.job.settings import MAX_BYTES as MAX_SETTINGS_BYTES
+from moniqua.job.settings import Settings
+
+SETTINGS_FILE = "job.toml"
+MODEL_FILE = "model.onnx"
+TOKEN_FILE = "token"
+
+# As bytes, a job is this header, its settings as JSON, and its model.
+_HEADER = struct.Struct("<4sI")  # magic, length of the settings
+_MAGIC = b"MQJ1"
+MAX_BYTES = _HEADER.size + MAX_SETTINGS_BYTES + model_files.MAX_BYTES
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Takes `model` over, and writes into its metadata what the settings say about data."""
+
+    settings: Settings
+    model: ModelProto
+
+    def __post_init__(self) -> None:
+        write_metadata(self.model, self.settings.training.loss, self.settings.data)
+        self.spec.check()
+        self.class_weights()
+
+    @classmethod
+    def load(cls, folder: Path) -> "Job":
+        path = folder / SETTINGS_FILE
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                text = file.read(MAX_SETTINGS_BYTES + 1)
+        except OSError as error:
+            raise MoniquaError(
+                f"Cannot read {path}: {error.strerror}. Give the folder that `moniqua init` made."
+            ) from None
+        except UnicodeError:
+            raise MoniquaError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        if not text.strip():
+            raise MoniquaError(f"{path} is empty. Copy it again from the device that made the job.")
+        settings = Settings.from_toml(text, str(path))
+        return cls(settings, model_files.read_model(folder / MODEL_FILE))
+
+    def save(self, folder: Path) -> None:
+        """job.toml comes last, so a folder that has it has a whole job."""
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise MoniquaError(f"Cannot make {folder}: {error.strerror}. Choose another folder.") from None
+        write_atomically(folder / MODEL_FILE, self.model.SerializeToString())
+        write_atomically(folder / SETTINGS_FILE, self.settings.to_toml().encode())
+
+    def to_bytes(self) -> bytes:
+        # Defaults are left out, so that a release which lacks a setting can still take the job.
+        settings = self.settings.model_dump_json(exclude_defaults=True).encode()
+        return b"".join([_HEADER.pack(_MAGIC, len(settings)), settings, self.model.SerializeToString()])
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Job":
+        source = "The job that a peer sent"
+        try:
+            magic, length = _HEADER.unpack_from(data)
+            if magic != _MAGIC or length > MAX_SETTINGS_BYTES or len(data) > MAX_BYTES:
+                raise ValueError
+            end = _HEADER.size + length
+            values = dict(json.loads(data[_HEADER.size : end]))
+        except (struct.error, ValueError, TypeError, RecursionError):
+            raise MoniquaError(
+                f"{source} is damaged or too large. Run the same release of Moniqua on every device."
+            ) from None
+        return cls(Settings.from_values(values, source), model_files.parse_model(data[end:], source))
+
+    @cached_property
+    def identity(self) -> str:
+        """A digest of all that devices must agree on. Settings at their defaults do not enter it."""
+        free = {"training": {"steps"}, "gossip": {"min_nodes"}}  # users change these for a fleet that is up
+        values = self.settings.model_dump(exclude_defaults=True, exclude=free)
+        changed = {name: value for name, value in values.items() if value != {}}
+        digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode())
+        for part in (self.model.graph, *self.model.functions, *self.model.opset_import):
+            digest.update(hashlib.sha256(part.SerializeToString(deterministic=True)).digest())
+        return digest.hexdigest()
+
+    @cached_property
+    def spec(self) -> Spec:
+        return Spec.of(self.model, self.settings.training.loss, self.settings.data)
+
+    def with_changes(self, changes: Iterable[str]) -> "Job":
+        model = ModelProto()
+        model.CopyFrom(self.model)
+        return Job(self.settings.with_changes(changes), model)
+
+    def open_data(self, source: Source, shard: Shard | None = None) -> Dataset:
+        return open_data(source, self.spec, shard, self.settings.seed)
+
+    def class_weights(self) -> Array | None:
+        """One weight a class, from the counts that `init` recorded, so that every device has the same."""
+        wanted, data = self.settings.training.class_weights, self.settings.data
+        if wanted == "none":
+            return None
+        if self.spec.loss == "squared-error":
+            raise MoniquaError('Squared error has no classes. Set training.class_weights = "none".')
+        counts = np.array(data.class_counts, np.float64)
+        if wanted != "balanced":
+            weights = np.array(wanted)
+        elif self.spec.loss != "cross-entropy" and len(output := self.spec.output or ()) > 1 and 2 in output:
+            # Training would take the weights of no and yes for those of the two masks.
+            raise MoniquaError("With two masks a sample, list training.class_weights: one number for each.")
+        elif not counts.any():
+            raise MoniquaError(
+                'class_weights = "balanced" needs data.class_counts. Make the job with --data, or list '
+                "one weight for each class."
+            )
+        else:
+            seen = np.maximum(counts, counts[counts > 0].min())  # an unseen class counts as the rarest
+            if self.spec.multi_label:
+                weights = np.maximum(data.samples - seen, 1) / seen
+            else:
+                weights = counts.sum() / (np.count_nonzero(counts) * seen)
+        if len(weights) != (classes := len(data.classes) or len(counts) or len(weights)):
+            key = "data.class_counts" if wanted == "balanced" else "training.class_weights"
+            raise MoniquaError(f"{key} has {len(weights)} numbers for {classes} classes. Give one for each.")
+        return weights.astype(np.float32)

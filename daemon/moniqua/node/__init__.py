@@ -1,0 +1,1 @@
+"""The daemon, which connects training and gossip to threads, sockets and the disk."""

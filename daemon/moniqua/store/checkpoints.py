@@ -1,0 +1,138 @@
+"""Checkpoints: safetensors files with a checksum. The last two good ones are kept."""
+
+import hashlib
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from moniqua._util.arrays import Array, Floats
+from moniqua._util.files import replacing
+from moniqua.errors import MoniquaError
+
+FORMAT = 1
+_OPTIMIZER = "optimizer."
+_SCRATCH = ".checkpoint-scratch"
+_DAMAGE = (OSError, SafetensorError, ValidationError, KeyError, ValueError, TypeError)
+
+
+class Facts(BaseModel):
+    job: str
+    total: int
+    start: int
+    paused: bool
+    finished: bool
+    finished_alone: bool
+    listed: list[str]  # peers that the user named
+    known: dict[str, int]  # the id last found at each address
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    weights: Floats
+    optimizer: dict[str, Array]
+    roster: bytes
+    facts: Facts
+
+
+def _digest(facts: str, arrays: dict[str, Array]) -> str:
+    digest = hashlib.sha256(f"{FORMAT} {facts}".encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
+        digest.update(array.data)
+    return digest.hexdigest()
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._good: Path | None = None
+        self.damaged: list[str] = []
+
+    def _files(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self._folder.glob(f"checkpoint-{'[0-9]' * 9}.safetensors"), reverse=True)
+
+    def jobs(self) -> set[str]:
+        """The jobs that the files name. It reads only their headers, and so checks no sum."""
+        found = set()
+        for path in self._files():
+            with suppress(*_DAMAGE), safe_open(path, "numpy") as file:
+                found.add(Facts.model_validate_json(file.metadata()["facts"]).job)
+        return found
+
+    @property
+    def next_number(self) -> int:
+        return max((int(path.stem.partition("-")[2]) for path in self._files()), default=0) + 1
+
+    def load(self, job: str) -> Checkpoint | None:
+        """The newest good one. Each damaged one that it passes is named in `damaged`."""
+        self.damaged = []
+        for path in self._files():
+            if checkpoint := _read(path):
+                if checkpoint.facts.job != job:
+                    raise MoniquaError(
+                        f"{self._folder} holds the progress of another job; its settings cannot change. "
+                        "Give this job its own --state."
+                    )
+                self._good = path
+                return checkpoint
+            self.damaged.append(path.name)
+        return None
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        arrays = {_OPTIMIZER + name: array for name, array in checkpoint.optimizer.items()}
+        arrays |= {"weights": checkpoint.weights, "roster": np.frombuffer(checkpoint.roster, np.uint8)}
+        facts = checkpoint.facts.model_dump_json()
+        metadata = {"format": str(FORMAT), "facts": facts, "sha256": _digest(facts, arrays)}
+        files = self._files()
+        path = self._folder / f"checkpoint-{self.next_number:09}.safetensors"
+        with replacing(path, 0o600) as draft, _scratch(self._folder / _SCRATCH) as scratch:
+            try:
+                save_file(arrays, scratch, metadata)
+            except SafetensorError as error:
+                raise OSError(0, str(error).rpartition(": ")[2]) from None
+            scratch.replace(draft)
+        for old in files:
+            if old != self._good:
+                with suppress(OSError):
+                    old.unlink()
+        self._good = path
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """safetensors writes under a random name, so each kill in mid-write would leave a file for good."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(mode=0o700)
+    try:
+        yield folder / "checkpoint"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _read(path: Path) -> Checkpoint | None:
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        # The sum covers the format, so a flipped digit there is not taken for a newer release.
+        if metadata.get("sha256") != _digest(metadata.get("facts", ""), arrays):
+            if int(metadata["format"]) > FORMAT:
+                raise MoniquaError(f"A newer release of Moniqua wrote {path}. Upgrade this one.")
+            return None
+        facts = Facts.model_validate_json(metadata["facts"])
+    except PermissionError:
+        raise MoniquaError(f"Cannot read {path}. Run as the daemon's user.") from None
+    except _DAMAGE:
+        return None
+    weights, roster = arrays.pop("weights"), arrays.pop("roster").tobytes()
+    return Checkpoint(
+        weights, {name.removeprefix(_OPTIMIZER): a for name, a in arrays.items()}, roster, facts
+    )
