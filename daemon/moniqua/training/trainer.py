@@ -70,8 +70,11 @@ class Trainer:
                 self._step, self._shapes = self._open(batch), shapes
             memory.trim()
 
-    def gradient(self, batch: Batch) -> float:
-        """Take the gradient on a batch. Returns the loss, or NaN if it or the gradient is not finite."""
+    def gradient(self, batch: Batch, progress: float = 0.0) -> float:
+        """Take the gradient on a batch. Returns the loss, or NaN if it or the gradient is not finite.
+
+        `progress` is the share of the job that is done, from 0 to 1. It is 1 throughout an extension.
+        """
         self._norm = nan
         self.prepare(batch)
         if self._step is None:
