@@ -1,1 +1,1 @@
-"""Real daemons under real faults: the harness that the tests share, and the figures that take a clock."""
+"""Measurements of real daemons under real faults, which take a clock or a long time."""

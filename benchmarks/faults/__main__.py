@@ -6,17 +6,19 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+from testbed.faults import FAULTS, kills
+from testbed.lab import Lab
+
 from benchmarks.faults import endurance, scale, splits, timings
-from benchmarks.faults.lab import Lab
 
 EXPERIMENTS = {
     "launch": timings.launch,
     "join-and-exit": timings.join_and_exit,
-    **{f"peer-{fault}": partial(timings.lose_peer, fault=fault) for fault in timings.FAULTS},
+    **{f"peer-{fault}": partial(timings.lose_peer, fault=fault) for fault in FAULTS},
     "unbroken": splits.unbroken,
     "short-split": splits.short_split,
     "long-split": splits.long_split,
-    "kills": endurance.kills,
+    "kills": kills,
     "soak": endurance.soak,
     "large": scale.large,
     "crowd": scale.crowd,

@@ -3,7 +3,8 @@
 import time
 from pathlib import Path
 
-from benchmarks.faults.lab import Daemon, Lab, finish, until
+from testbed.lab import Daemon, Lab, finish, until
+
 from benchmarks.faults.timings import since
 from moniqua.job.job import Job
 

@@ -3,8 +3,8 @@
 import time
 
 import onnx
+from testbed.lab import Daemon, Lab, finish, one_model, until
 
-from benchmarks.faults.lab import Daemon, Lab, finish, one_model, until
 from benchmarks.race import task
 
 _STEPS = 8000

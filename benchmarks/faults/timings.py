@@ -2,16 +2,11 @@
 
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from benchmarks.faults.lab import Daemon, Lab, until
-from benchmarks.race.task import TRAINING_IMAGES
+from testbed.faults import FAULTS
+from testbed.lab import TRAINING_IMAGES, Daemon, Lab, until
 
-FAULTS: dict[str, Callable[[Lab, Daemon], None]] = {
-    "killed": lambda _, daemon: daemon.kill(),
-    "frozen": lambda _, daemon: daemon.process.send_signal(signal.SIGSTOP),
-    "unplugged": lambda lab, daemon: lab.network.unplug(daemon.host),
-}
 _BEFORE, _AFTER = 6, 12  # seconds; the second spans the time that a silent peer goes unnoticed
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import click
+from testbed.network import NetworkError
 
-from benchmarks.network import NetworkError
 from benchmarks.race import ours, rival
 from benchmarks.race.cases import CASES
 from benchmarks.race.plan import Entry, full_plan, short_plan

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from testbed.network import Network
 
-from benchmarks.network import Network
 from benchmarks.race.runs import ROOT, RaceError, Run
 
 POLL_SECONDS = 0.1

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import onnx
+from testbed.network import Network
 
-from benchmarks.network import Network
 from benchmarks.race import task
 from benchmarks.race.fleet import supervise
 from benchmarks.race.runs import Point, RaceError, Result, Run

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import numpy_helper
+from testbed.network import Network
 
-from benchmarks.network import Network
 from benchmarks.race import task
 from benchmarks.race.fleet import supervise
 from benchmarks.race.runs import ROOT, Course, Point, RaceError, Result, Run

@@ -6,9 +6,9 @@ import shutil
 import zipfile
 
 import pytest
-from benchmarks.network import Network
 from containers import DOCKERFILE, Container, scratch
 from shell import ROOT, STEPS, assert_learned, changed, eventually, manual, run, wait_until_trained
+from testbed.network import Network
 
 COMPOSE = ROOT / "deploy/docker/compose.yaml"
 

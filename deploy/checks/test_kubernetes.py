@@ -6,9 +6,9 @@ import re
 import subprocess
 
 import pytest
-from benchmarks.network import Network
 from containers import Container, scratch
 from shell import ROOT, assert_learned, changed, eventually, manual, run, wait_until_trained
+from testbed.network import Network
 
 DEVICES = ["pi1", "pi2"]
 FETCH = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1])"

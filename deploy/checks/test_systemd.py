@@ -6,9 +6,9 @@ import shutil
 import zipfile
 
 import pytest
-from benchmarks.network import Network
 from hosts import Fleet
 from shell import ROOT, STEPS, assert_learned, changed, eventually, manual, run, wait_until_trained
+from testbed.network import Network
 
 HOSTS = ["pi1", "pi2", "pi3"]
 UNIT = "/etc/systemd/system/moniqua.service"

@@ -5,9 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from benchmarks.faults.fixtures import lab  # noqa: F401
-from benchmarks.faults.lab import finish, release
-from benchmarks.race.task import TRAINING_IMAGES
+from testbed.lab import TRAINING_IMAGES, finish, release
 
 from moniqua.job.create import create_job
 from moniqua.training.runtime import ort
@@ -45,7 +43,7 @@ def train(bench, steps, changes=()):
     return daemons
 
 
-def test_default_settings_reach_the_accuracy_on_every_node(lab):  # noqa: F811
+def test_default_settings_reach_the_accuracy_on_every_node(lab):
     daemons = train(lab, steps=6000)
     x = held_out("t10k-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28).astype(np.float32)
     y = held_out("t10k-labels-idx1-ubyte.gz", 8)
@@ -57,7 +55,7 @@ def test_default_settings_reach_the_accuracy_on_every_node(lab):  # noqa: F811
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
-def test_two_bit_sweeps_send_under_a_thirteenth_of_float32(lab):  # noqa: F811
+def test_two_bit_sweeps_send_under_a_thirteenth_of_float32(lab):
     network = lab.build_network(4)
     daemons = train(lab, 2000, ["gossip.min_nodes=4", "gossip.rank=0", "gossip.bits=2"])
     # Counted on the interfaces: headers, TLS and the three downloads of the job are all in it.

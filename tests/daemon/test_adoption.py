@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
-from benchmarks.faults.lab import finish, weights_of
+from testbed.lab import finish, weights_of
 
 from moniqua.job.job import Job
 from moniqua.store.checkpoints import Checkpoints

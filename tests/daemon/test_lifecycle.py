@@ -4,7 +4,7 @@ import json
 import signal
 
 import numpy as np
-from benchmarks.faults.lab import finish, free_address, release, stand_at, until, weights_of
+from testbed.lab import finish, free_address, release, stand_at, until, weights_of
 
 from moniqua.data.digits import write_digits
 

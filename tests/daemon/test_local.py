@@ -7,7 +7,7 @@ import pty
 import subprocess
 from contextlib import suppress
 
-from benchmarks.faults.lab import MONIQUA, until
+from testbed.lab import MONIQUA, until
 
 from moniqua.api.client import Client
 from moniqua.store.folder import StateFolder

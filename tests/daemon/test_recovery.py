@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from benchmarks.faults.lab import finish, free_address, release, until
+from testbed.lab import finish, free_address, release, until
 
 
 def checkpoints(daemon):

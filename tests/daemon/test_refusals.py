@@ -9,9 +9,9 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from benchmarks.faults.lab import Lab, until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from testbed.lab import Lab, until
 
 from moniqua.job.job import Job
 from moniqua.tokens import Token

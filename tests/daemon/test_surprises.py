@@ -1,6 +1,6 @@
 """Sequences in which a user would otherwise take the wrong model for the right one."""
 
-from benchmarks.faults.lab import finish, one_model, until
+from testbed.lab import finish, one_model, until
 
 
 def test_a_state_folder_from_an_earlier_job_is_refused_and_kept(lab):

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import ExitStack, closing
 
 import pytest
-from benchmarks.network import Network
+from testbed.network import Network
 
 from docs.devices import NAMES, Device, on_network
 from docs.pages import ROOT, USER_PAGES, Block, blocks

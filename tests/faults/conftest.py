@@ -2,7 +2,6 @@ import os
 import sys
 
 import pytest
-from benchmarks.faults.fixtures import lab  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

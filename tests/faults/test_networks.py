@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 import pytest
-from benchmarks.faults.lab import finish, one_model, release, stand_at, until, weights_of
-from benchmarks.faults.timings import FAULTS
+from testbed.faults import FAULTS
+from testbed.lab import finish, one_model, release, stand_at, until, weights_of
 
 from moniqua.gossip.link import SILENCE
 from moniqua.job.job import Job

@@ -4,8 +4,8 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from benchmarks.faults.endurance import kills
-from benchmarks.faults.lab import until
+from testbed.faults import kills
+from testbed.lab import until
 
 
 @pytest.fixture

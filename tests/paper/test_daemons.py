@@ -9,8 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from benchmarks.faults.fixtures import lab  # noqa: F401
-from benchmarks.faults.lab import MONIQUA, finish, release, stand_at
+from testbed.lab import MONIQUA, finish, release, stand_at
 
 from moniqua.data.digits import write_digits
 from moniqua.errors import MoniquaError
@@ -36,7 +35,7 @@ def test_the_recipe_for_comparisons_runs_and_repeats_exactly(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_d2_trains_sorted_data_and_too_small_a_theta_shows_in_status(lab):  # noqa: F811
+def test_d2_trains_sorted_data_and_too_small_a_theta_shows_in_status(lab):
     def run(out, *changes):
         command = [
             *MONIQUA,
@@ -61,7 +60,7 @@ def test_d2_trains_sorted_data_and_too_small_a_theta_shows_in_status(lab):  # no
 
 
 @pytest.mark.slow
-def test_a_frozen_neighbour_costs_a_timeout_and_not_the_job(lab):  # noqa: F811
+def test_a_frozen_neighbour_costs_a_timeout_and_not_the_job(lab):
     lab.make_job("gossip.algorithm=d2", "gossip.min_nodes=3", steps=900)
     frozen, *rest = daemons = lab.fleet(3, hold_at=50, step_seconds=0)
     stand_at(daemons, 50)

@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from benchmarks.faults.fixtures import lab  # noqa: F401
-from benchmarks.faults.lab import finish
+from testbed.lab import finish
 
 from moniqua._util.arrays import Batch
 from moniqua.training.builtin import build
@@ -56,7 +55,7 @@ def test_auto_does_not_pick_the_software_adapter(draw_batch):
     assert (trainer.provider, trainer.warnings) == ("CPUExecutionProvider", [])
 
 
-def test_a_cpu_daemon_and_a_webgpu_daemon_train_together(lab):  # noqa: F811
+def test_a_cpu_daemon_and_a_webgpu_daemon_train_together(lab):
     lab.make_job(steps=1000)
     daemons = []
     for index, name in enumerate(("cpu", "webgpu")):

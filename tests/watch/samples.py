@@ -7,7 +7,7 @@ from dataclasses import replace
 from http.client import HTTPConnection
 from random import Random
 
-from benchmarks.faults.lab import MONIQUA, until
+from testbed.lab import MONIQUA, until
 
 from moniqua.errors import NotRunningError
 from moniqua.status import HistoryRow, NodeStatus, PeerStatus

@@ -7,7 +7,7 @@ import socket
 import subprocess
 from urllib.parse import urlsplit
 
-from benchmarks.faults.lab import MONIQUA, until
+from testbed.lab import MONIQUA, until
 
 from moniqua.tokens import Token
 from watch.samples import get, start_dashboard

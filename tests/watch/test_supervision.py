@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from benchmarks.faults.lab import until
+from testbed.lab import until
 
 from moniqua.transport.systemd import Notifier
 from watch.samples import get, metrics_port

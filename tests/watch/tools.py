@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from benchmarks.faults.lab import ROOT, until
+from testbed.lab import ROOT, until
 
 from moniqua.metrics import NODE_METRICS, PEER_METRICS, serve_metrics
 from watch.samples import HOSTILE, get, metrics_port, node, peer

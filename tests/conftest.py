@@ -1,8 +1,18 @@
 import pytest
-from benchmarks.faults.fixtures import lab  # noqa: F401
 from click.testing import CliRunner
+from testbed.lab import Lab
 
 from moniqua_cli.main import main
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path) as lab:
+        yield lab
+    logs = {path.name: path.read_text() for path in sorted(tmp_path.glob("*.log"))}
+    for name, text in logs.items():  # shown if the test fails
+        print(f"--- {name}\n{text[-4000:]}")
+    assert not [name for name, text in logs.items() if "Traceback" in text]
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,6 @@ from typing import Self, TypeVar
 import numpy as np
 import onnx
 
-from benchmarks.network import Network
 from moniqua._util.addresses import DEFAULT_PORT
 from moniqua._util.files import write_atomically
 from moniqua.api.client import Client
@@ -33,13 +32,16 @@ from moniqua.store.folder import StateFolder
 from moniqua.store.jobs import export_stored
 from moniqua.training.inference import Predictor
 from moniqua.training.weights import read_weights
+from testbed.network import Network
 
 T = TypeVar("T")
 Argument = str | int | Path
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
+FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+TRAINING_IMAGES = FASHION_MNIST / "train-images-idx3-ubyte.gz"
 ENDLESS = 10_000_000  # steps
 MONIQUA = (sys.executable, "-m", "moniqua_cli")
-_AFFLICTED = (sys.executable, "-m", "benchmarks.faults.afflicted")
+_AFFLICTED = (sys.executable, "-m", "testbed.afflicted")
 
 
 def until(condition: Callable[[], T], seconds: float = 90, pause: float = 0.05) -> T:
@@ -252,7 +254,7 @@ class Lab:
 
     def probe(self, host: int, state: Path) -> NodeStatus | None:
         if host not in self._probes:
-            command = [sys.executable, "-m", "benchmarks.faults.probe"]
+            command = [sys.executable, "-m", "testbed.probe"]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             self._probes[host] = self.spawn(command, host, **pipes)
         probe = self._probes[host]
