@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from testbed.lab import Lab, until
+from testbed.lab import Lab, free_address, until
 
 from moniqua.job.job import Job
 from moniqua.tokens import Token
@@ -19,7 +19,7 @@ from moniqua.transport import channels, tls
 from moniqua.transport.switchboard import LINK_METHOD
 from moniqua.v1.peer_pb2 import Beat, Frame, Hello
 
-PROXIES = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), "http://127.0.0.1:9")
+PROXIES = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), f"http://{free_address()}")
 
 
 @pytest.fixture(scope="module")
