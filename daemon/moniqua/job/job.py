@@ -28,11 +28,16 @@ TOKEN_FILE = "token"
 _HEADER = struct.Struct("<4sI")  # magic, length of the settings
 _MAGIC = b"MQJ1"
 MAX_BYTES = _HEADER.size + MAX_SETTINGS_BYTES + model_files.MAX_BYTES
+_ADJUSTABLE = ("steps", "min_nodes")  # users may change these settings while a fleet runs
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """Takes `model` over, and writes into its metadata what the settings say about data."""
+    """The settings and the starting model. Nodes train together only if their jobs have one `identity`.
+
+    A job is checked when it is made, and never changes. It owns the `model` that it is given, and records the
+    data settings in its metadata, so that an export can be scored without the job.
+    """
 
     settings: Settings
     model: ModelProto
@@ -70,7 +75,7 @@ class Job:
 
     def to_bytes(self) -> bytes:
         # Defaults are left out, so that a release which lacks a setting can still take the job.
-        settings = self.settings.model_dump_json(exclude_defaults=True).encode()
+        settings = json.dumps(self.settings.stored(), ensure_ascii=False, separators=(",", ":")).encode()
         return b"".join([_HEADER.pack(_MAGIC, len(settings)), settings, self.model.SerializeToString()])
 
     @classmethod
@@ -86,15 +91,13 @@ class Job:
             raise MoniquaError(
                 f"{source} is damaged or too large. Run the same release of Moniqua on every device."
             ) from None
-        return cls(Settings.from_values(values, source), model_files.parse_model(data[end:], source))
+        return cls(Settings.from_stored(values, source), model_files.parse_model(data[end:], source))
 
     @cached_property
     def identity(self) -> str:
-        """A digest of all that devices must agree on. Settings at their defaults do not enter it."""
-        free = {"training": {"steps"}, "gossip": {"min_nodes"}}  # users change these for a fleet that is up
-        values = self.settings.model_dump(exclude_defaults=True, exclude=free)
-        changed = {name: value for name, value in values.items() if value != {}}
-        digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode())
+        """A digest of all that devices must agree on. No later release may change it for a stored job."""
+        values = self.settings.stored(without=_ADJUSTABLE)
+        digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode())
         for part in (self.model.graph, *self.model.functions, *self.model.opset_import):
             digest.update(hashlib.sha256(part.SerializeToString(deterministic=True)).digest())
         return digest.hexdigest()

@@ -4,8 +4,9 @@ import json
 import re
 import textwrap
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, ValidationError
@@ -18,6 +19,7 @@ from moniqua.gossip.settings import GossipSettings
 from moniqua.training.settings import TrainingSettings
 
 FORMAT = 1
+DEFAULTS_BY_FORMAT = tomllib.loads(Path(__file__).with_name("formats.toml").read_text())
 MAX_BYTES = 4 << 20
 # tomllib's time grows with the square of a dotted key's length.
 _DEEP_KEY = re.compile(r"""(\.[ \t]*+([\w-]++|"[^"\n]{0,200}+"|'[^'\n]{0,200}+')[ \t]*+){32}""")
@@ -30,6 +32,11 @@ _HEADING = "A Moniqua job. Every device must have the same settings, apart from 
 
 
 class Settings(Section):
+    """All of job.toml, checked and immutable.
+
+    A new job starts from the fields' defaults. A stored one takes those of its format, from formats.toml.
+    """
+
     format: int = Field(FORMAT, ge=1, le=FORMAT, description="The version of this file's layout.")
     seed: int = Field(0, ge=0, lt=2**63, description="Decides new weights, shards and the order of batches.")
     training: TrainingSettings = Field(default_factory=lambda: TrainingSettings.model_validate({}))
@@ -39,12 +46,26 @@ class Settings(Section):
     @classmethod
     def from_values(cls, values: Mapping[str, Any], source: str) -> "Settings":
         """`source` says in an error where the values came from."""
-        if isinstance(version := values.get("format"), int) and version > FORMAT:
-            raise MoniquaError(f"{source} has format {version}, from a later Moniqua. Upgrade this device.")
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             raise MoniquaError(f"{source}: {_explain(error)}") from None
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any], source: str) -> "Settings":
+        """Read the settings of a file or a peer. What they leave out has the default of their format."""
+        if isinstance(version := values.get("format", 1), int) and version > FORMAT:
+            raise MoniquaError(f"{source} has format {version}, from a later Moniqua. Upgrade this device.")
+        filled = {"format": 1} | DEFAULTS_BY_FORMAT.get(str(version), {})
+        for name, value in values.items():
+            filled[name] = (
+                filled.get(name, {}) | value if name in _TABLES and isinstance(value, dict) else value
+            )
+        return cls.from_values(filled, source)
+
+    def stored(self, without: Collection[str] = ()) -> dict[str, Any]:
+        """The values that differ from the defaults of this job's format, less the keys in `without`."""
+        return _differences(self, {"format": 1} | DEFAULTS_BY_FORMAT[str(self.format)], without)
 
     @classmethod
     def from_toml(cls, text: str, source: str = "job.toml") -> "Settings":
@@ -53,7 +74,7 @@ class Settings(Section):
                 f"{source} is over {MAX_BYTES >> 20} MiB. Give the file that `moniqua init` wrote."
             )
         try:
-            return cls.from_values(_parse(text), source)
+            return cls.from_stored(_parse(text), source)
         except ValueError as error:
             raise MoniquaError(
                 f'{source} is not valid TOML: {error}. Write lines like steps = 100 or optimizer = "sgd".'
@@ -90,6 +111,17 @@ class Settings(Section):
 def setting_names() -> list[str]:
     top = [name for name in Settings.model_fields if name not in _TABLES]
     return top + [f"{table}.{name}" for table, section in _TABLES.items() for name in section.model_fields]
+
+
+def _differences(section: Section, defaults: dict[str, Any], without: Collection[str]) -> dict[str, Any]:
+    # The second dump leaves out the defaults inside each of data.columns too.
+    values, found = section.model_dump() | section.model_dump(exclude_defaults=True), {}
+    for name, field in type(section).model_fields.items():
+        if name in _TABLES:
+            found[name] = _differences(getattr(section, name), defaults[name], without)
+        elif name not in without and values[name] != defaults.get(name, field.default):
+            found[name] = values[name]
+    return {name: value for name, value in found.items() if value != {}}
 
 
 def _parse(text: str) -> dict[str, Any]:
