@@ -1,12 +1,15 @@
-"""A device with only the token, against a peer that serves a bad job."""
+"""A device with only the token, against a peer that serves a bad job or belongs to another fleet."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
 import onnx
+import pytest
 from grpc_health.v1 import health, health_pb2_grpc
+from testbed.lab import free_address, until
 
+import moniqua
 from moniqua.job.job import Job
 from moniqua.tokens import Token
 from moniqua.transport import channels, tls
@@ -14,7 +17,7 @@ from moniqua.v1.control_pb2 import Chunk
 
 
 @contextmanager
-def serving(lab, data, then_die=False):
+def serving(lab, data, then_die=False, token=None):
     def fetch(_, context):
         yield Chunk(data=data).SerializeToString()
         if then_die:
@@ -25,7 +28,7 @@ def serving(lab, data, then_die=False):
         ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("moniqua.v1.Peer", methods)]
     )
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
-    credentials = channels.server_credentials(tls.issue(Token.read(lab.job / "token")))
+    credentials = channels.server_credentials(tls.issue(token or Token.read(lab.job / "token")))
     port = server.add_secure_port("127.0.0.1:0", credentials)
     server.start()
     try:
@@ -54,3 +57,31 @@ def test_bad_jobs_are_refused_and_another_peer_is_used(lab, cli):
         cli("join", sound, "--state", node.state)
         node.wait(lambda status: status.total_steps)
     assert Job.load(node.state / "job").identity == Job.load(lab.job).identity
+
+
+def joining(lab, *peers):
+    options = {"state": lab.folder / "node", "listen": "127.0.0.1:0", "token_file": lab.job / "token"}
+    return moniqua.start(data=None, peers=peers, **options)
+
+
+def test_a_peer_of_another_fleet_does_not_end_the_join(lab):
+    job = Job.load(lab.make_job(steps=123)).to_bytes()
+    with (
+        serving(lab, job, token=Token.new()) as stranger,
+        serving(lab, job) as sound,
+        joining(lab, stranger, free_address()) as node,
+    ):
+        until(lambda: not node.running or any("Wrong token" in text for text in node.status().warnings))
+        node.join(sound)
+        assert until(lambda: node.status().total_steps) == 123
+
+
+def test_the_join_ends_when_every_peer_is_of_another_fleet(lab):
+    lab.make_job()
+    with (
+        serving(lab, b"", token=Token.new()) as first,
+        serving(lab, b"", token=Token.new()) as second,
+        pytest.raises(moniqua.WrongTokenError),
+        joining(lab, first, second) as node,
+    ):
+        node.wait(60)

@@ -17,10 +17,15 @@ _FETCH_METHOD = "/moniqua.v1.Peer/FetchJob"
 _STALL_SECONDS = 20.0  # without a chunk, after which another peer is asked
 _RETRY_SECONDS = 1.0
 _REJECTED_SECONDS = 60.0  # before a peer whose job was refused is asked again
+_RANKS = {WrongTokenError: 1, UnreachableError: 2}
 
 
 class Fetcher:
-    """Tries all peers at once, since a dead one takes seconds to tell, and downloads from one at a time."""
+    """Gets the job for a device that has only the token.
+
+    It tries all peers at once, since a dead one takes seconds to detect, and downloads from one at a time.
+    It gives up only when every peer belongs to another fleet, which shows that the token is wrong.
+    """
 
     def __init__(self, credentials: grpc.ChannelCredentials, limit: int) -> None:
         self._credentials, self._limit = credentials, limit
@@ -28,6 +33,7 @@ class Fetcher:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._outcomes: asyncio.Queue[tuple[str, bytes] | WrongTokenError] = asyncio.Queue()
         self._verdict = asyncio.Event()
+        self._strangers: set[str] = set()  # peers whose latest answer showed another token
         self.problems: dict[str, str] = {}  # by peer
 
     def add(self, peer: str) -> None:
@@ -62,14 +68,17 @@ class Fetcher:
                 problems = await asyncio.gather(*(self._ask(peer, address) for address in addresses))
             except UnreachableError as error:
                 problems = [error]
+            self._strangers.discard(peer)
             if not all(problems):
                 await asyncio.sleep(_REJECTED_SECONDS)
                 continue
-            # What a daemon said tells more than another address's silence.
-            problem = min(filter(None, problems), key=lambda error: isinstance(error, UnreachableError))
+            # Of a name's several addresses, one of our own fleet tells the most, and a silent one the least.
+            problem = min(filter(None, problems), key=lambda error: _RANKS.get(type(error), 0))
             if isinstance(problem, WrongTokenError):
-                self._outcomes.put_nowait(problem)
-                return
+                self._strangers.add(peer)
+                if self._strangers == self._tasks.keys():
+                    self._outcomes.put_nowait(problem)
+                    return
             self._note(peer, problem)
             await asyncio.sleep(_RETRY_SECONDS)
 
