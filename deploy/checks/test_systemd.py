@@ -119,7 +119,7 @@ def test_the_daemon_is_confined(installed, job):
     assert "denied" in installed.ssh("pi1", "runuser -u moniqua cat /etc/moniqua/token", fails=True)
     seen = installed.ssh("pi1", f"cat /proc/{pid}/cmdline /proc/{pid}/environ; journalctl")
     assert (job / "token").read_text().strip() not in seen
-    assert installed.ssh("pi1", "find /var/cache/moniqua -name '*.nbi'")
+    assert installed.ssh("pi1", "find /var/cache/moniqua -name '*.kernel'")
 
 
 def test_the_watchdog_replaces_a_frozen_daemon(installed, moniqua):
