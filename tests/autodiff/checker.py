@@ -32,8 +32,8 @@ def floats(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def evaluator(model):
-    session = open_session(model.SerializeToString(), session_options(1))
+def evaluator(model, threads=1):
+    session = open_session(model.SerializeToString(), session_options(threads))
 
     def evaluate(feeds):
         return session.run(
@@ -43,8 +43,8 @@ def evaluator(model):
     return evaluate
 
 
-def run(model, feeds):
-    return evaluator(model)(feeds)
+def run(model, feeds, threads=1):
+    return evaluator(model, threads)(feeds)
 
 
 def make_model(nodes, inputs, weights=None, outputs=("y",), opset=21):
@@ -90,7 +90,7 @@ def step_on(model, feeds, freeze=(), seed=0, **options):
     )
 
 
-def gradients(model, feeds, wanted, weights, forms=PORTABLE, open_axes=()):
+def gradients(model, feeds, wanted, weights, forms=PORTABLE, open_axes=(), threads=1):
     """The outputs named in `weights`, and the gradients of their sum when weighted by those arrays."""
     model = flattened(model)
     convert_opset(model)
@@ -107,7 +107,12 @@ def gradients(model, feeds, wanted, weights, forms=PORTABLE, open_axes=()):
     forward.run(map(Node, model.graph.node))
     seeds = {forward.name(name): b.op("Identity", np.float32(array)) for name, array in weights.items()}
     outputs = b.distinct([*seeds, *backpropagate(b, seeds, wanted)])
-    results = run(b.model(outputs), {name: feeds[name] for name in wanted})
+    graph = b.model(outputs)
+    racing = [
+        node for node in map(Node, graph.graph.node) if node.op == "ScatterND" and node.get("reduction")
+    ]
+    assert not racing, "on several threads, ScatterND loses some of the updates that it should add"
+    results = run(graph, {name: feeds[name] for name in wanted}, threads)
     return results[: len(seeds)], results[len(seeds) :]
 
 

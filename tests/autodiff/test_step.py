@@ -6,7 +6,7 @@ import pytest
 from onnx.helper import make_node, make_opsetid, make_tensor_value_info
 
 from autodiff.checker import floats, make_model, run, step_on
-from moniqua.autodiff import parameters, write_back
+from moniqua.autodiff import final_activation, parameters, write_back
 from moniqua.errors import MoniquaError
 
 X = floats(6, 4)
@@ -123,7 +123,7 @@ def test_a_final_softmax_is_left_to_the_loss(ops, stripped):
     names = ["h", "p", "y"] if ops[1:] else ["h", "y"]
     model = linear(*(make_node(op, [names[i]], [names[i + 1]]) for i, op in enumerate(ops)))
     step = step_on(model, {"x": X}, strip=["Softmax", "LogSoftmax"])
-    assert (step.graph.stripped, step.loss) == (stripped, step_on(linear(), {"x": X}).loss)
+    assert (final_activation(model), step.loss) == (stripped, step_on(linear(), {"x": X}).loss)
     assert step_on(model, {"x": X}, strip=["Sigmoid"]).loss != step.loss
 
 

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from moniqua._util.arrays import Batch
+from moniqua.autodiff import final_activation
 from moniqua.errors import MoniquaError
+from moniqua.training.axes import class_axis
 from moniqua.training.inference import Predictor
-from moniqua.training.losses import class_axis, final_activation, sample_losses
+from moniqua.training.losses import sample_losses
 from moniqua.training.settings import TrainingSettings
 from moniqua.training.trainer import Trainer
 

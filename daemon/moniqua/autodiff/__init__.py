@@ -4,7 +4,7 @@ from moniqua.autodiff import rules as rules
 from moniqua.autodiff.analysis import Blocker, Parameters, parameters
 from moniqua.autodiff.builder import PORTABLE, Builder, Forms
 from moniqua.autodiff.repair import write_back
-from moniqua.autodiff.step import Loss, StepGraph, differentiate
+from moniqua.autodiff.step import Loss, StepGraph, differentiate, final_activation
 
 __all__ = [
     "PORTABLE",
@@ -15,6 +15,7 @@ __all__ = [
     "Parameters",
     "StepGraph",
     "differentiate",
+    "final_activation",
     "parameters",
     "write_back",
 ]

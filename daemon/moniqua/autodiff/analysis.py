@@ -32,6 +32,8 @@ class Blocker(NamedTuple):
 
 @dataclass(frozen=True)
 class Parameters:
+    """A model's float tensors, sorted by what training does with them."""
+
     trained: dict[str, Array]
     statistics: dict[str, Array]  # the running means and variances of the BatchNorms that train
     frozen: list[str]
@@ -56,7 +58,7 @@ def parameters(model: ModelProto, freeze: Sequence[str] = ()) -> Parameters:
 
 
 def analyse(model: ModelProto, freeze: Sequence[str]) -> Parameters:
-    """`parameters`, for a model that is already repaired."""
+    """Like `parameters`, for a model that is already repaired."""
     graph, origin = model.graph, Provenance(model.graph)
     nodes = needed([Node(proto) for proto in graph.node], [graph.output[0].name])
     reaching = upstream(nodes, graph.output[0].name)

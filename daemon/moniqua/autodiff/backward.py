@@ -1,4 +1,4 @@
-"""The one driver of every rule: it walks a graph backwards, sums fan-out and undoes broadcasting."""
+"""The backward pass. It applies each node's rule, adds up a value's gradients and undoes broadcasting."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -62,7 +62,7 @@ def _apply_rule(b: Builder, node: Node, grads: Gradients) -> Gradients:
 
 def unbroadcast(b: Builder, grad: str, wide: str, narrow: str) -> str:
     """Sum `grad`, which is shaped as `wide`, to the shape of `narrow`."""
-    if not (b.has_shape(wide) and b.has_shape(narrow)):  # after a frozen operator of another domain
+    if not (b.has_shape(wide) and b.has_shape(narrow)):  # A frozen custom operator hides the shapes.
         dims = b.op("Shape", narrow)
         added_axes = b.sub(b.op("Shape", b.op("Shape", wide)), b.op("Shape", dims))
         aligned = b.op("Concat", b.op("Expand", 1, added_axes), dims, axis=0)

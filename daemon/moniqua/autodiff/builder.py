@@ -23,7 +23,7 @@ from moniqua._util.arrays import Array
 from moniqua.autodiff.node import Node, needed
 from moniqua.autodiff.shapes import Probe, Shape
 
-OPSET = 18  # the oldest that rules are written for: axes are inputs, and ScatterND can add
+OPSET = 18  # The oldest opset that the rules can use: from it on, axes are inputs and scatters can add.
 END = np.iinfo(np.int64).max  # "to the end" in a Slice
 
 # A value's name, or a constant: a float becomes float32, an int or a list of ints int64.
@@ -37,17 +37,22 @@ class Forms:
 
     nchwc_block: int = 0  # channels in a block of the CPU provider's `com.microsoft.nchwc` kernels; 0: none
     batch_size: int = 0  # the usual batch size, if known; other sizes still work
+    sparse_tables: bool = False  # whether the caller adds up the rows of embedding gradients itself
 
 
 PORTABLE = Forms()
 
 
 class Unsupported(Exception):
-    """A form of an operator that has no gradient here. The text completes "Conv `name` ..."."""
+    """This form of an operator has no gradient. The message is a phrase that follows "it", as "it crops"."""
 
 
 class Builder:
-    """The graph's opset is `OPSET` or newer. Equal operations are built once, unused ones are dropped."""
+    """A graph under construction, which the forward pass and the gradient rules add nodes to.
+
+    Values are referred to by name. Equal operations are built once, and unused ones are dropped. Shapes come
+    from two probes with different input sizes: a dimension is fixed if both agree on it.
+    """
 
     def __init__(
         self,
@@ -65,6 +70,7 @@ class Builder:
         self.inputs: dict[str, ValueInfoProto] = {}
         self.constants: dict[str, Array] = {}
         self.pullbacks: dict[str, tuple[Sequence[str], Sequence[str], Pullback]] = {}
+        self.lookups: list[tuple[str, str, str]] = []  # see `StepGraph.lookups`
         self.varying: set[str] = set()  # values that a gradient is wanted for
         self.probes = [Probe(opset, self.producers, declared or {}) for _ in batch_sizes]
         self._sizes = list(zip(batch_sizes, other_sizes, strict=True))
@@ -117,7 +123,7 @@ class Builder:
         return self.ops(1, op, *operands, **attributes)[0]
 
     def with_gradients(self, results: Sequence[str], inputs: Sequence[str], pullback: Pullback) -> list[str]:
-        """Give `results` a gradient of their own, in place of those of the nodes back to `inputs`."""
+        """Differentiate `results` by `pullback`, and not by the rules of the nodes that computed them."""
         names = [self.same_shape(self.fresh("fused"), result) for result in results]
         self.pullbacks[names[-1]] = (names, inputs, pullback)
         for name, result in zip(names, results, strict=True):
@@ -130,7 +136,7 @@ class Builder:
     def subgraph(self, build: Callable[..., Sequence[str]], ranks: Sequence[int] = ()) -> GraphProto:
         """The body of a Scan or If, from a function of its float inputs. It may read outer values."""
         outer = self.nodes, self._built
-        self.nodes, self._built = [], {}  # sharing a node with the outer graph would make it always run
+        self.nodes, self._built = [], {}  # A node shared with the outer graph would run in either branch.
         inputs = [
             helper.make_tensor_value_info(self.fresh("step"), TensorProto.FLOAT, [None] * rank)
             for rank in ranks
@@ -142,7 +148,7 @@ class Builder:
         return helper.make_graph(nodes, self.fresh("body"), inputs, results)
 
     def distinct(self, names: Iterable[str]) -> list[str]:
-        """Names fit to be a graph's outputs: each computed by a node, and no two the same."""
+        """Rename values so that they can be a graph's outputs, which must be distinct outputs of nodes."""
         free = {name for node in self.nodes for name in node.outputs}
         outputs = []
         for name in names:

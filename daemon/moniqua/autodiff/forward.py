@@ -1,4 +1,4 @@
-"""Copies a model's nodes into a Builder in the form that trains: lowered, and in training mode."""
+"""The forward pass of a training step."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -16,9 +16,11 @@ from moniqua.autodiff.table import DEFINED, LOWERINGS, results, sources
 
 
 class Forward:
+    """Copies a model's nodes into a Builder, in training mode and in operators that have gradient rules."""
+
     def __init__(self, b: Builder, trained: Iterable[str], statistics: Collection[str] = ()) -> None:
         self.b = b
-        self.statistics = {name: name for name in statistics}  # each one's value after the nodes so far
+        self.statistics = {name: name for name in statistics}  # the name of each one's latest value
         self._varying = set(trained)
         self._renamed: dict[str, str] = {}
         self._dropouts = 0
@@ -48,7 +50,7 @@ class Forward:
                 self.b.append(Node(helper.make_node("Identity", [self.name(name)], [name])))
         self.b.append(node)
         for probe in self.b.probes:
-            probe.type(next(filter(None, node.outputs)))  # a clash of sizes shows here, at its node
+            probe.type(next(filter(None, node.outputs)))  # This reports a clash of sizes at its own node.
 
     def _restate(self, node: Node, varies: bool) -> Sequence[str] | None:
         b = self.b
@@ -56,15 +58,11 @@ class Forward:
             return [b.constant(value, name=node.output)]
         if node.op == "Identity":
             return node.inputs
-        if node.op == "CastLike" and (
-            kind := b.element_type(node.inputs[1])
-        ):  # it need not wait for its model
+        if node.op == "CastLike" and (kind := b.element_type(node.inputs[1])):
             cast = Node(helper.make_node("Cast", node.inputs[:1], node.outputs, node.label, to=kind))
             return self._inline([cast], node.outputs)
         if node.op in ("Conv", "ConvTranspose", "Gemm") and varies and not b.has_shape(node.inputs[0]):
-            b.declare(
-                node.inputs[0], [None] * b.rank(node.inputs[1])
-            )  # a layer's input has its weights' rank
+            b.declare(node.inputs[0], [None] * b.rank(node.inputs[1]))  # It has the rank of the weights.
         if node.op == "Dropout":
             self._dropouts += 1
             return drop(b, node, self._dropouts)
@@ -90,7 +88,7 @@ class Forward:
                 channels_of(self.b, x), node, self.statistics[mean], self.statistics[variance]
             )
             return [output]
-        if node.get("training_mode"):  # it keeps no running statistics
+        if node.get("training_mode"):  # This layer keeps no running statistics.
             return normalize_batch(channels_of(self.b, x), node, mean, variance)
         return [normalize_by_statistics(channels_of(self.b, x), node)] if varies else None
 

@@ -12,7 +12,7 @@ from moniqua.autodiff.roles import uses_in
 from moniqua.autodiff.standard import constant_in
 
 _CASTS = ("Cast", "CastLike")
-_RATIO_AS_INPUT = 12  # the opset from which Dropout takes it so
+_RATIO_AS_INPUT = 12  # From this opset on, Dropout takes its ratio as an input.
 
 
 def set_inference_mode(graph: GraphProto, opset: int) -> None:

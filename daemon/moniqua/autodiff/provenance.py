@@ -23,6 +23,8 @@ def is_invented(name: str) -> bool:
 
 
 class Provenance:
+    """The PyTorch parameters and buffers that a dynamo export lists. It is empty for other files."""
+
     def __init__(self, graph: GraphProto) -> None:
         text = next((entry.value for entry in graph.metadata_props if entry.key.endswith("signature")), "")
         entries = re.findall(
@@ -38,7 +40,7 @@ class Provenance:
         return [self._targets[name] for name in arguments if name in self._targets]
 
     def tensor(self, node: Node, index: int) -> str | None:
-        """Which of them was the node's input `index`, if that can be told."""
+        """The parameter or buffer that was the node's input `index`, if that can be told."""
         names = self.tensors(node)
         if len(names) > 1 and len(names) == len(node.inputs) - 1 and index:
             return names[index - 1]

@@ -47,6 +47,8 @@ def unbake(model: ModelProto, trained: Collection[str], shapes: Mapping[str, Seq
 
 
 class _Follower:
+    """Copies nodes into a Builder, and rewrites each constant in which it finds the batch size."""
+
     def __init__(self, b: Builder, batch: int, trained: Collection[str]) -> None:
         self.b, self.batch, self.trained = b, batch, trained
         self.doubtful = False
@@ -138,7 +140,7 @@ class _Follower:
 
 
 def _compare(model: ModelProto, freed: ModelProto, b: Builder) -> None:
-    """Two recorded batches, run as one, must give what they give apart."""
+    """Check that `freed` on two batches joined gives what `model` gives on each of them."""
     from onnx.reference import ReferenceEvaluator  # slow to import
 
     rng = np.random.default_rng(0)

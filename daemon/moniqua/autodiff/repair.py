@@ -29,14 +29,7 @@ def repaired(model: ModelProto) -> ModelProto:
     model = flattened(model)
     relabel(model)
     graph = model.graph
-    for step in (
-        _store_constants,
-        _split_aliases,
-        _split_merged,
-        _restore_biases,
-        _tie,
-        _spell_out_padding,
-    ):
+    for step in (_store_constants, _split_aliases, _split_merged, _restore_biases, _tie, _spell_out_padding):
         step(graph)
     set_inference_mode(graph, opset_of(model))
     return model
@@ -48,7 +41,7 @@ def write_back(model: ModelProto, values: Mapping[str, Array]) -> ModelProto:
     tensors = _floats(model.graph)
     variances = {node.input[4] for node in model.graph.node if node.op_type == "BatchNormalization"}
     for name, value in values.items():
-        # Corrections that overlap a step can push a small running variance below zero for a moment.
+        # Quantized averaging can push a small running variance below zero for a moment.
         stored = np.abs(value) if name in variances else value
         tensors[name].raw_data = np.asarray(stored, "<f4").reshape(tensors[name].dims).tobytes()
         tensors[name].ClearField("float_data")
@@ -146,7 +139,7 @@ def _owner(name: str, array: Array, use: Use, origin: Provenance, producers: Map
         return (module_of(node), node.op, index, *origin.tensors(node), _is_uniform(array) and node.label)
     if node.proto.name.startswith("/") or not _is_uniform(array) or not array.ndim:
         return name if not is_statistic(node, index) else (index,)
-    # Ones or zeros from an unknown tool. The steps of an unrolled loop read the same other weights.
+    # An unknown tool stored ones or zeros. Uses next to the same weights are steps of one unrolled loop.
     layer = [node, *(producers[x] for x in node.inputs if x in producers and node.op == "Add")]
     others = _stored_inputs(layer, producers, name) if "Normalization" not in node.op else []
     return (node.op, index, *(others or [node.label]))

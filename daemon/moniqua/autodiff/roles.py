@@ -52,6 +52,8 @@ def is_statistic(node: Node, index: int) -> bool:
 
 
 class Roles:
+    """Judges each initializer by the operators in which it first meets the samples."""
+
     def __init__(
         self, nodes: Sequence[Node], arrays: Mapping[str, Array], inputs: set[str], origin: Provenance
     ) -> None:
@@ -103,7 +105,7 @@ class Roles:
         return Role.LIKELY_CONSTANT if doubtful else Role.CONSTANT
 
     def _is_layers_own(self, name: str) -> bool:
-        """Not a scalar that only scales a layer's weights, nor a table of sines."""
+        """Whether it is a layer's weight, and not a scalar that scales one or a table of sines."""
         array = self._arrays[name]
         direct = any(self._is_layer(*use) for use in self._uses[name])
         return (
@@ -136,7 +138,7 @@ def _is_mask(array: Array) -> bool:
 
 
 def _is_sinusoid(array: Array) -> bool:
-    """A table of positions made of sines and cosines: every row has the length that such pairs give."""
+    """Whether it is a position table of sines and cosines, whose rows have a mean square of 1/2."""
     if array.ndim < 2 or array.shape[-1] < 4 or array.size == array.shape[-1]:
         return False
     rows = array.reshape(-1, array.shape[-1])[:64]

@@ -27,10 +27,10 @@ from moniqua.errors import MoniquaError
 
 _SMALL = 64  # the converter only reads initializers that hold settings, such as axes
 _RUNTIME_OPSET = 28  # the newest that ONNX Runtime 1.32 loads
-_WIDENED = ("Gemm", "GatherND", "ScatterElements", "ScatterND")  # the next opset only gave these more forms
-_LAZY_INPUTS_IR = 4  # before it, every initializer had to be an input too
+_WIDENED = ("Gemm", "GatherND", "ScatterElements", "ScatterND")  # The next opset only added forms to these.
+_LAZY_INPUTS_IR = 4  # Before this IR version, every initializer had to be an input too.
 _METADATA_IR = 10  # nodes carry metadata from here on
-_EXACT_POOL_SHAPES = 22  # before it, ONNX counts a last window that the runtime drops
+_EXACT_POOL_SHAPES = 22  # Before this opset, ONNX counts a last window that the runtime drops.
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": int, "value_ints": int}
 
 
@@ -74,7 +74,7 @@ def flattened(model: ModelProto) -> ModelProto:
 def convert_opset(model: ModelProto) -> None:
     """Move to the oldest opset, from `OPSET` on, that keeps every operator's meaning.
 
-    The oldest, because `onnx` writes opsets that the runtime does not know yet.
+    A newer one could fail to load, because `onnx` writes opsets that the runtime does not know yet.
     """
     opset, graph = opset_of(model), model.graph
     rounds_up = any(Node(node).get("ceil_mode") for node in graph.node)

@@ -23,7 +23,7 @@ from moniqua.errors import MoniquaError
 # Takes the name of the model's output; returns those of the scalar loss and of its gradient there.
 Loss = Callable[[Builder, str], tuple[str, str]]
 
-# Sizes to try for open dimensions other than the batch. A table of positions can rule out the larger.
+# Sizes to try for open dimensions other than the batch. A short table of positions rules out large ones.
 _TRIAL_SIZES = ((96, 256), (32, 64), (8, 16), (2, 4))
 _KEEP_VALUES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
@@ -36,8 +36,10 @@ class StepGraph:
     loss: str
     gradients: dict[str, str]  # for each trained tensor, the output that holds its gradient
     statistics: dict[str, str]  # for each running statistic, the output that holds its next value
+    # With `Forms.sparse_tables`, the caller completes an embedding table's gradient. Each entry names the
+    # table, an output that holds row numbers, and an output that holds what to add to those rows.
+    lookups: list[tuple[str, str, str]]
     seed: str | None  # an int64 scalar input that picks the dropout masks, if the model has dropout
-    stripped: str | None  # the operator that was taken off the output
 
 
 def differentiate(
@@ -95,33 +97,38 @@ def _start(
 def _build(b: Builder, model: ModelProto, found: Parameters, loss: Loss, strip: Collection[str]) -> StepGraph:
     output = model.graph.output[0].name
     nodes = needed([Node(proto) for proto in model.graph.node], [output])
-    nodes, stripped = _strip(nodes, output, strip)
+    activation, chain = _final_activation(nodes, output)
+    if activation in strip:
+        nodes[nodes.index(chain[-1])] = Node(helper.make_node("Identity", chain[0].inputs, chain[-1].outputs))
     forward = Forward(b, found.trained, found.statistics)
     forward.run(nodes)
     logits = forward.name(output)
     value, gradient = loss(b, logits)
     gradients = backpropagate(b, {logits: gradient}, list(found.trained))
-    outputs = b.distinct([value, *gradients, *forward.statistics.values()])
+    lookups = [name for _, *pair in b.lookups for name in pair]
+    outputs = b.distinct([value, *gradients, *forward.statistics.values(), *lookups])
+    names = iter(outputs)
     return StepGraph(
         b.model(outputs, model.opset_import),
-        outputs[0],
-        dict(zip(found.trained, outputs[1:], strict=False)),
-        dict(zip(forward.statistics, outputs[1 + len(gradients) :], strict=True)),
+        next(names),
+        {name: next(names) for name in found.trained},
+        {name: next(names) for name in forward.statistics},
+        [(table, next(names), next(names)) for table, _, _ in b.lookups],
         SEED if SEED in b.inputs else None,
-        stripped,
     )
 
 
-def _strip(nodes: list[Node], output: str, ops: Collection[str]) -> tuple[list[Node], str | None]:
-    """Bypass a final activation. Only changes of shape may follow it."""
+def final_activation(model: ModelProto) -> str | None:
+    """Softmax, LogSoftmax or Sigmoid, if the model's first output comes from one."""
+    return _final_activation([Node(proto) for proto in model.graph.node], model.graph.output[0].name)[0]
+
+
+def _final_activation(nodes: Sequence[Node], output: str) -> tuple[str | None, list[Node]]:
+    """The activation's name, and the nodes that compute it. Only changes of shape may follow them."""
     producers = {name: node for node in nodes for name in node.outputs}
-    last = producers[output]
-    while last.op in _KEEP_VALUES and last.inputs[0] in producers:
-        last = producers[last.inputs[0]]
-    first, op = last, last.op
-    if op == "Log" and (inner := producers.get(last.inputs[0])) and inner.op == "Softmax":
-        first, op = inner, "LogSoftmax"
-    if op not in ops:
-        return nodes, None
-    bypass = Node(helper.make_node("Identity", first.inputs, last.outputs))
-    return [bypass if node is last else node for node in nodes], op
+    last = producers.get(output)
+    while last and last.op in _KEEP_VALUES:
+        last = producers.get(last.inputs[0])
+    if last and last.op == "Log" and (inner := producers.get(last.inputs[0])) and inner.op == "Softmax":
+        return "LogSoftmax", [inner, last]
+    return (last.op, [last]) if last and last.op in ("Softmax", "LogSoftmax", "Sigmoid") else (None, [])

@@ -22,8 +22,8 @@ R = TypeVar("R", bound=Callable[..., Gradients])
 @dataclass(frozen=True)
 class Rule:
     apply: Callable[..., Gradients]
-    broadcasts: bool  # its results have the output's shape, and the driver sums each to its input's
-    every_output: bool  # it takes a gradient, or None, for each output and not just the first
+    broadcasts: bool  # Its results have the output's shape, and must be summed to each input's shape.
+    every_output: bool  # It takes a gradient, or None, for each output and not just for the first.
 
 
 RULES: dict[str, Rule] = {}
@@ -34,7 +34,7 @@ DEFINED = frozenset(
     | {"ReduceSumSquare", "RotaryEmbedding", "Shrink", "SwiGLU", "Swish", "ThresholdedRelu"}
 )
 
-# Piecewise constant in their inputs, so no gradient passes. That differs from a missing rule.
+# These are piecewise constant, so their gradient is zero. An operator with no rule is an error instead.
 NO_GRADIENT = frozenset(
     {"ArgMax", "ArgMin", "Ceil", "ConstantOfShape", "Equal", "EyeLike", "Floor", "Greater", "GreaterOrEqual"}
     | {"Hardmax", "IsInf", "IsNaN", "Less", "LessOrEqual", "NonMaxSuppression", "NonZero"}
@@ -42,7 +42,7 @@ NO_GRADIENT = frozenset(
 )
 FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
-# Operators whose later inputs are settings (shapes, axes, bounds), by how many come before those.
+# How many of each operator's first inputs are data. The others are settings, such as shapes and axes.
 _DATA_INPUTS = dict.fromkeys(
     ("CastLike", "Dropout", "Expand", "Gather", "GatherElements", "GatherND", "Reshape", "Resize", "Slice"), 1
 )

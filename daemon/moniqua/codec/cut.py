@@ -14,7 +14,7 @@ MIN_BLOCK = 64
 
 
 class Piece(NamedTuple):
-    """Values of one scale, such as a tensor or part of one. No block spans two pieces."""
+    """A run of values of similar size, such as a tensor or part of one. No block spans two pieces."""
 
     size: int
     coded: bool
@@ -22,12 +22,14 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Cut:
-    blocks: Array  # a (start, size) row each; sizes are powers of two, so that nothing is padded
-    exact: Array  # positions of the other values
+    """Where the coded blocks lie in a run of values. Every value is in one block or in `exact`."""
+
+    blocks: Array  # Each row is (start, size). Sizes are powers of two, so the rotation needs no padding.
+    exact: Array  # the positions of the values that travel as float32
 
 
 def split(piece: Piece) -> Iterable[Piece]:
-    """Whole blocks, then ever smaller ones, then a tail too short to code."""
+    """Split a piece into whole blocks, then ever smaller ones, then a tail that is too short to code."""
     left = piece.size
     while left:
         size = left if left < MIN_BLOCK else min(BLOCK, 1 << (left.bit_length() - 1))

@@ -24,7 +24,7 @@ _FARTHEST = 2.0**52  # steps from zero, past which float64 cannot tell cells apa
 
 
 def step_for(theta: float, bits: int) -> np.float32:
-    """Rounded up, so that every gap under theta decodes."""
+    """The lattice step for a theta. It is rounded up, so that every gap under theta decodes."""
     limits = np.finfo(np.float32)
     wanted = min(max(theta / half_range(bits), float(limits.tiny)), float(limits.max))
     step = np.float32(wanted)

@@ -14,17 +14,17 @@ from moniqua.codec.packing import pack_bits, reach, unpack_bits
 from moniqua.codec.rotation import rotate, unrotate
 
 BLOCK = 4096
-PROBES = 32  # values a block, which give the gap's scale to about 12%
+PROBES = 32  # The opener sends this many values of each block. They give the gap's scale to about 12%.
 
-# Indexed by bits. RANGE is the lattice's period over the measured scale: too wide costs a little and too
-# narrow a lot.
+# For each number of bits, the lattice's period as a multiple of the gap's measured scale. A period that is
+# too wide adds a little noise, and one that is too narrow makes values wrap, which is far worse.
 RANGE = np.array([0, 9.2, 7.5, 8.3, 9.2, 9.7, 10.1, 10.5, 10.9])
-RESOLUTION = 2.0**-19  # of the values' own size: a finer step would drown in float32 rounding
+RESOLUTION = 2.0**-19  # A step below this share of the values' size would drown in float32 rounding.
 
 
 @kernel
 def _probe_position(words: Array, index: int) -> int:
-    # One from each of PROBES equal strips, by bits of the word that neither sign nor dither uses.
+    # Each of PROBES equal strips gives one probe. Bits that neither sign nor dither uses choose which.
     strip = words.size // PROBES
     return int(index * strip + (np.int64(words[index]) >> 1) % strip)
 
@@ -83,7 +83,7 @@ def encode(
 
 @kernel
 def nearest(code: int, index: np.int32, low: bool, bits: int) -> np.int32:
-    """From our cell to the nearest with this code. `low` says that we stand in our cell's lower half."""
+    """The offset from our cell to the nearest with this code. `low` is set in our cell's lower half."""
     levels, limit = np.int32(1 << bits), np.int32(reach(bits))
     ahead = np.int32((code - index) & (levels - 1))
     # Half a period away, the two candidates tie unless we ask where in our own cell we stand.
@@ -94,7 +94,7 @@ def nearest(code: int, index: np.int32, low: bool, bits: int) -> np.int32:
 
 @kernel
 def decode(rotated: Floats, blocks: Array, seed: int, steps: Floats, packed: Array, bits: int) -> Array:
-    """The peer's indices less our own, taking for each code the cell nearest to our own value."""
+    """The peer's indices minus our own, taking for each code the cell nearest to our own value."""
     words, codes = np.empty(BLOCK, np.uint32), np.empty(BLOCK, np.uint8)
     differences = np.empty(packed.size * 8 // bits, np.int8)
     used = 0

@@ -76,7 +76,7 @@ class _NaiveSide(Side):
         )
 
     def _toward(self, data: bytes) -> Floats:
-        """The other side's rounded values, less our own."""
+        """The other side's rounded values minus our own."""
         theirs, split = np.empty_like(self._own), self._exact.size * WIRE_FLOAT.itemsize
         theirs[self._round.cut.exact] = read_floats(data[:split], self._exact.size)
         rest = memoryview(data)[split:]

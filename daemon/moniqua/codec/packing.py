@@ -1,4 +1,4 @@
-"""Small integers to bytes and back."""
+"""Packs modulo codes and differences of indices into bytes, and unpacks them."""
 
 import zlib
 from functools import cache
@@ -39,7 +39,7 @@ def unpack_bits(packed: Array, bits: int, codes: Array) -> None:
 
 @kernel
 def reach(bits: int) -> int:
-    """The largest difference of indices that is sent. At 8 bits it gives up one, to fit a byte."""
+    """The largest difference of indices that is sent. At 8 bits it is 127 and not 128, to fit a byte."""
     return min(1 << (bits - 1), 127)
 
 

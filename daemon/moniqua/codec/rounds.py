@@ -1,4 +1,4 @@
-"""What every codec's round has in common: its terms, its two roles, and the values that go as float32."""
+"""What the codecs share. In a round, an opener and a server both estimate the gap: server minus opener."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -16,12 +16,12 @@ WIRE_FLOAT = np.dtype("<f4")
 
 @dataclass(frozen=True)
 class Round:
-    """What each side brings. All but `values` is the same on both."""
+    """One side's values, and the settings of the round, which are the same on both sides."""
 
     values: Floats
     cut: Cut
     bits: int
-    negligible: float = 0.0  # blocks whose measured gap a value is below this are left alone
+    negligible: float = 0.0  # A block is skipped if the root mean square of its gap is below this.
     one_way: bool = False  # only the opener learns the gap
     scheme: Scheme = field(default_factory=Scheme)
 
@@ -39,7 +39,7 @@ class ServingSide(Protocol):
     mismatches: int
 
     def finish(self, reply: bytes) -> Floats:
-        """The gap; all zeros in a one-way round."""
+        """The gap, or zeros in a one-way round."""
 
 
 def read_floats(data: bytes, count: int) -> Floats:
@@ -56,6 +56,8 @@ def write_floats(*arrays: Floats) -> bytes:
 
 
 class Side:
+    """The base of both roles. A side serves one round, and its seed is never used for another."""
+
     def __init__(self, round: Round, seed: int) -> None:
         self._round, self._seed, self._blocks = round, seed, round.cut.blocks
         self._exact = round.values[round.cut.exact]

@@ -1,4 +1,4 @@
-"""The two sides of one round: probes out, codes back, differences out.
+"""One round of the codec: the opener sends probes, the server sends codes, and the opener sends differences.
 
 Each side reads its values once. Both end with the very same estimate of server minus opener, so equal and
 opposite moves leave their sum unchanged even where a value wrapped. Only the naive baseline breaks this.
@@ -32,7 +32,7 @@ def server(round: Round, seed: int, probes: bytes) -> ServingSide:
 
 
 class Opener(Side):
-    """Of the default codec, which measures each block's gap to choose its step."""
+    """The default codec's opener. Its probes let the server measure each block's gap."""
 
     def __init__(self, round: Round, seed: int) -> None:
         super().__init__(round, seed)
@@ -54,6 +54,8 @@ class Opener(Side):
 
 
 class Server(Side):
+    """The default codec's server. It chooses each block's step from the probes, and sends modulo codes."""
+
     def __init__(self, round: Round, seed: int, probes: bytes) -> None:
         super().__init__(round, seed)
         count = len(self._blocks) * lattice.PROBES

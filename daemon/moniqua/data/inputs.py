@@ -8,8 +8,9 @@ from moniqua._util.arrays import Array
 from moniqua.data.names import listing, quoted
 from moniqua.data.samples import Rows, Samples, Stored, chunks
 from moniqua.data.settings import DataSettings
-from moniqua.data.spec import Input, Shape, Spec, fits, padded, show_shape, squeezed
+from moniqua.data.spec import Input, Shape, Spec, padded, show_shape
 from moniqua.errors import MoniquaError
+from moniqua.training.axes import fits, squeezed
 
 _CHANNELS = (1, 3)
 _MIN_IMAGE_SIDE = 5  # bytes in a narrower array are readings, not pixels

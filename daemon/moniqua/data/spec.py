@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
@@ -10,11 +10,11 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 from moniqua.data.names import listing, quoted
 from moniqua.data.settings import DataSettings
 from moniqua.errors import MoniquaError
+from moniqua.training.axes import class_axis, fits, squeezed
 from moniqua.training.settings import LossName
 
 _PREFIX = "moniqua."
 
-Side = TypeVar("Side", bound=int | None)
 Shape = tuple[int | None, ...]  # of one sample; None where the model takes any length
 
 
@@ -54,17 +54,9 @@ class Spec:
 
     def class_count(self, target: tuple[int, ...]) -> int | None:
         """How many classes a target of this shape chooses from, if that is known."""
-        if self.output is not None and (axis := self.class_axis(target)) is not None and self.output[axis]:
+        if self.output and (axis := class_axis(self.output, target)) is not None and self.output[axis]:
             return self.output[axis]
         return len(self.data.classes) or None
-
-    def class_axis(self, target: tuple[int, ...]) -> int | None:
-        """The axis of the output that class numbers of this shape index, if any."""
-        output = self.output or ()
-        for axis in dict.fromkeys([0, len(output) - 1] if len(output) > 2 else [len(output) - 1, 0]):
-            if output and fits(squeezed(target), squeezed((*output[:axis], *output[axis + 1 :]))):
-                return axis
-        return None
 
     def check(self) -> None:
         """Refuse a loss or a list of classes that the model's output cannot serve."""
@@ -83,14 +75,6 @@ class Spec:
                 f"there are {count:,} classes: {listing(self.data.classes)}. To fit it to them, run "
                 "`moniqua init` with --new-head. If the data only lacks some, name them all with --classes."
             )
-
-
-def fits(have: tuple[int, ...], want: Shape) -> bool:
-    return len(have) == len(want) and all(b in (a, None) for a, b in zip(have, want, strict=True))
-
-
-def squeezed(shape: tuple[Side, ...]) -> tuple[Side, ...]:
-    return tuple(side for side in shape if side != 1)
 
 
 def padded(sides: tuple[int, ...], want: Shape) -> tuple[int, ...] | None:

@@ -10,8 +10,9 @@ from moniqua._util.arrays import Array
 from moniqua.data import cells
 from moniqua.data.names import class_key, listing, quoted
 from moniqua.data.samples import Samples, chunks
-from moniqua.data.spec import Spec, fits, padded, show_shape, squeezed
+from moniqua.data.spec import Spec, padded, show_shape
 from moniqua.errors import MoniquaError
+from moniqua.training.axes import class_axis, fits, squeezed
 
 IGNORED = (-1, -100)  # positions that the loss passes over; PyTorch uses -100
 _UNKNOWN = -2
@@ -86,7 +87,7 @@ class Targets:
         if loss == "cross-entropy":
             if output is not None and len(core) == 1 and fits(core, squeezed(output)):
                 return True, (), core[0]
-            if output is None or self._spec.class_axis(core) is not None:
+            if output is None or class_axis(output, core) is not None:
                 return False, core, self._spec.class_count(core)
         elif output is None or fits(have, output):
             return False, have, None

@@ -10,9 +10,10 @@ import numpy as np
 from moniqua.data.cells import is_blank, is_number
 from moniqua.data.names import class_key, listing, quoted
 from moniqua.data.samples import Samples, chunks
-from moniqua.data.spec import Shape, show_shape, squeezed
+from moniqua.data.spec import Shape, show_shape
 from moniqua.data.targets import label_number, label_text, label_values
 from moniqua.errors import MoniquaError
+from moniqua.training.axes import squeezed
 from moniqua.training.settings import LossName
 
 MAX_CLASSES = 100_000

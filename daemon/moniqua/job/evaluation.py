@@ -8,6 +8,7 @@ import numpy as np
 from onnx import ModelProto
 
 from moniqua._util.arrays import Array
+from moniqua.autodiff import final_activation
 from moniqua.data import Dataset, Source, Spec, open_data
 from moniqua.data.given import Batches
 from moniqua.data.inputs import is_pixels, pair_inputs
@@ -17,8 +18,9 @@ from moniqua.data.spec import read_metadata
 from moniqua.errors import MoniquaError
 from moniqua.job.settings import Settings
 from moniqua.job.survey import Survey, read_survey, with_task
+from moniqua.training.axes import class_axis
 from moniqua.training.inference import Predictor
-from moniqua.training.losses import class_axis, final_activation, sample_losses, to_logits
+from moniqua.training.losses import sample_losses, to_logits
 from moniqua.training.settings import LossName
 
 MAX_CONFUSION_CLASSES = 256

@@ -13,11 +13,11 @@ from moniqua.errors import MoniquaError
 from moniqua.training.settings import TrainingSettings
 
 _MARK = "moniqua_new_head"  # the doc string of the new layer's node
-_FINE_TUNING = 0.1  # of the rate that suits a model trained from scratch
+_FINE_TUNING = 0.1  # the share of the from-scratch learning rate that suits fine-tuning
 # Weights start out uniform or normal, with a kurtosis of at most 3. Long training gives them heavy tails.
 _FRESH_KURTOSIS = 3.3
-_SAMPLE = 8192  # values, which measure a normal kurtosis to within about 0.05
-_SPREAD = 0.01  # of a new head's weights: small, so that its first gradients do not wreck the layers below
+_SAMPLE = 8192  # This many values measure a normal kurtosis to within about 0.05.
+_SPREAD = 0.01  # A new head's weights are this small so that its first gradients spare the layers below.
 
 # What may stand between a classifier's last layer and its output, whatever the number of classes.
 _AFTER_HEAD = {"Identity", "Softmax", "LogSoftmax", "Sigmoid", "Flatten", "Squeeze", "Transpose", "Dropout"}
@@ -62,6 +62,8 @@ def _looks_trained(graph: GraphProto) -> bool:
 
 
 class _Surgery:
+    """Edits a model in place, to give it a new last layer."""
+
     def __init__(self, model: ModelProto, classes: int, random: np.random.Generator) -> None:
         self._model, self._classes, self._random = model, classes, random
         self._graph = model.graph

@@ -17,23 +17,23 @@ from onnx import ModelProto
 from moniqua._util.arrays import Array
 from moniqua.autodiff import Builder
 from moniqua.errors import MoniquaError
+from moniqua.training.axes import class_axis, likely_axes, squeezed
 from moniqua.training.settings import LossName
 
 TARGET, WEIGHT = "moniqua/target", "moniqua/weight"
 
-_RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _TINY = 1e-30  # stands in for a probability that underflowed
 
 
 class Objective:
     """One loss between outputs and targets of given shapes. Both shapes leave out the batch."""
 
-    # The final activations that this loss computes itself, from logits, which is the stable way.
+    # The loss takes the logits from before these final activations, which is numerically stable.
     absorbs: tuple[str, ...] = ()
 
     def __init__(self, output: Sequence[int], target: Sequence[int], class_weights: Array | None) -> None:
         self.output = tuple(output)
-        if _long(output) != _long(target):
+        if squeezed(output) != squeezed(target):
             raise self._misfit(target, "Give one target for each output")
 
     def build(self, b: Builder, logits: str) -> tuple[str, str]:
@@ -92,7 +92,7 @@ class BinaryCrossEntropy(Objective):
         self._no: Array | float = 1.0
         self._yes: Array | float = 1.0
         if class_weights is not None:
-            axis = _likely_axes(output)[0] if output else 0
+            axis = likely_axes(output)[0] if output else 0
             labels = output[axis] if output else 1
             if len(class_weights) == 2 and (labels == 1 or (len(output) > 1 and labels != 2)):
                 self._no, self._yes = class_weights
@@ -138,10 +138,10 @@ class CrossEntropy(Objective):
                 '"binary-cross-entropy" or "squared-error".'
             )
         axis = class_axis(output, target)
-        self._soft = axis is None and _long(output) == _long(target)
+        self._soft = axis is None and squeezed(output) == squeezed(target)
         if axis is None and not self._soft:
             raise self._misfit(target, "Give one class number for each sample or position")
-        axis = _likely_axes(output)[0] if axis is None else axis
+        axis = likely_axes(output)[0] if axis is None else axis
         self.axis = axis + 1
         self._classes = output[axis]
         self._numbers = _along(np.arange(self._classes), axis, output)
@@ -196,31 +196,16 @@ OBJECTIVES: dict[LossName, type[Objective]] = {
 }
 
 
-def class_axis(output: Sequence[int], target: Sequence[int]) -> int | None:
-    """The axis of a sample's output that `target`'s class numbers index, or None if they fit none."""
-    fits = (a for a in _likely_axes(output) if _long([*output[:a], *output[a + 1 :]]) == _long(target))
-    return next(fits, None)
-
-
 def declared_output(model: ModelProto) -> tuple[int, ...] | None:
     """The shape of one sample's output, if the file fixes it."""
     dims = [dim.dim_value for dim in model.graph.output[0].type.tensor_type.shape.dim]
     return tuple(dims[1:]) if dims and all(dim > 0 for dim in dims[1:]) else None
 
 
-def final_activation(model: ModelProto) -> str | None:
-    """Softmax or Sigmoid, if the model's first output holds probabilities."""
-    producers = {name: node for node in model.graph.node for name in node.output}
-    node = producers.get(model.graph.output[0].name)
-    while node is not None and node.op_type in _RESHAPES:
-        node = producers.get(node.input[0])
-    return node.op_type if node is not None and node.op_type in ("Softmax", "Sigmoid") else None
-
-
 def to_logits(outputs: Array, activation: str | None) -> Array:
-    """Undo a `final_activation`."""
+    """Undo the model's final activation. Log-probabilities are valid logits already."""
     values = np.asarray(outputs, np.float64)
-    if activation is None:
+    if activation in (None, "LogSoftmax"):
         return values
     logs: Array = np.log(np.maximum(values, _TINY))
     rest = np.maximum(1 - values, np.finfo(np.float32).epsneg / 2)
@@ -239,16 +224,6 @@ def sample_losses(loss: LossName, outputs: Array, targets: Array, activation: st
     terms = objective.terms(logits, targets).reshape(len(targets), -1)
     means: Array = np.nansum(terms, axis=1) / np.maximum((~np.isnan(terms)).sum(axis=1), 1)
     return means
-
-
-def _likely_axes(output: Sequence[int]) -> list[int]:
-    """Where shapes leave a doubt, images have their classes first and sequences have them last."""
-    axes = [0, len(output) - 1] if len(output) > 2 else [len(output) - 1, 0]
-    return axes if output else []
-
-
-def _long(shape: Sequence[int]) -> list[int]:
-    return [side for side in shape if side != 1]
 
 
 def _along(values: Array, axis: int, output: Sequence[int]) -> Array:

@@ -1,8 +1,8 @@
 """Reorders the products of wide dense layers for the CPU provider.
 
-Its matrix product copies the right operand into panels, and transposes the left one piecemeal. Inference pays
-for that once, but weights that train are copied at every step. With a small batch it is cheaper to make the
-weights the left operand, which is read in place, and to transpose the much smaller result.
+That provider's matrix product copies the right operand into panels, which inference does once but training
+does at every step. With a small batch it is cheaper to make the weights the left operand, which is read in
+place unless it is transposed, and to transpose the much smaller result.
 """
 
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ from moniqua._util.arrays import Layout
 from moniqua.autodiff import StepGraph
 from moniqua.autodiff.node import Node
 
-# It would fold the transposes back into the products.
+# This graph optimizer must be off, because it would fold the transposes back into the products.
 UNDOING_OPTIMIZER = "GemmTransposeFusion"
 
-_MIN_SIDE_PER_SAMPLE = 8  # below this many rows and columns a sample, the transposes cost what is saved
+_MIN_SIDE_PER_SAMPLE = 8  # Unless both sides are this many times the batch, the transposes cost too much.
 _MIN_SIDE = 256
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from onnx import ModelProto
 
-from moniqua.autodiff import Builder, differentiate, parameters
+from moniqua.autodiff import Builder, differentiate, final_activation, parameters
 from moniqua.errors import MoniquaError
 from moniqua.training.head import fine_tuning_rate
-from moniqua.training.losses import OBJECTIVES, final_activation
+from moniqua.training.losses import OBJECTIVES
 from moniqua.training.runtime import open_session, session_options, unloadable
 from moniqua.training.settings import TrainingSettings
 

@@ -1,4 +1,4 @@
-"""Opening ONNX Runtime sessions. The one place that sets their options."""
+"""Opens ONNX Runtime sessions. This is the one place that sets their options."""
 
 import os
 import re
@@ -16,7 +16,7 @@ ort.disable_telemetry_events()
 _FATAL = 4  # failures reach us as exceptions, so the runtime's log would only repeat them
 ort.set_default_logger_severity(_FATAL)
 
-_MAX_DEFAULT_THREADS = 8  # the steps of edge-sized models stop gaining here
+_MAX_DEFAULT_THREADS = 8  # More threads do not speed up the steps of models that fit an edge device.
 
 Session = Any
 
@@ -45,9 +45,9 @@ def session_options(threads: int | None) -> Any:
     options.intra_op_num_threads = threads or default_threads()
     options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL
-    options.enable_mem_pattern = False  # it holds a third more memory, and DirectML refuses it
-    # Workers spin between operators and never between steps. Cores that were not asked for may be another
-    # node's too, so there they spin only briefly.
+    options.enable_mem_pattern = False  # It would take a third more memory, and DirectML refuses it.
+    # Idle workers spin between operators, but never between steps. Unless the user gave a thread count,
+    # other nodes may share these cores, so the workers then spin only briefly.
     options.add_session_config_entry("session.intra_op.spin_duration_us", "1000" if threads else "30")
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

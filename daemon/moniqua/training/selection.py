@@ -35,13 +35,13 @@ _NCHWC = "com.microsoft.nchwc"
 # Rounding flips a few ReLUs and pooling ties, which moves a deep network's gradients by far more than
 # float32's precision. A wrong kernel is off by tens of percent.
 _TOLERANCE = 0.03
-_FLOOR = 1e-4  # of the whole gradient's length, for tensors whose own gradient is only rounding noise
+_FLOOR = 1e-4  # An error below this share of the whole gradient's length counts as rounding noise.
 _SHORT_STEP_SECONDS = 3e-4
 _SHORT_STEP_PRODUCTS = 5_000_000  # weights times samples; with more, a step cannot be that short
 
 
 class CheckFailedError(Exception):
-    """The text completes "... failed its start-up check: "."""
+    """A provider or a fast form disagrees with the reference. The message says how."""
 
 
 class NotFiniteError(Exception):
@@ -56,6 +56,8 @@ class Choice:
 
 
 class Selection:
+    """Builds and compares the candidate steps on one batch. It never changes the live weights."""
+
     def __init__(
         self,
         graph: Callable[[Forms], StepGraph],
@@ -84,7 +86,7 @@ class Selection:
         return Choice(self._on_cpu(warnings), warnings)
 
     def _on_cpu(self, warnings: list[str]) -> Step:
-        graph = self._graph(Forms(nchwc_block(), self._portable.batch_size))
+        graph = self._graph(Forms(nchwc_block(), self._portable.batch_size, sparse_tables=True))
         reorder_products(graph, self._layout, self._portable.batch_size)
         if not any(node.domain == _NCHWC for node in graph.model.graph.node):
             return self._on_useful_threads(graph)
@@ -109,7 +111,7 @@ class Selection:
         return Choice(step, warnings, min(self._transfer_seconds(provider) / seconds, 1.0))
 
     def _on_useful_threads(self, graph: StepGraph) -> Step:
-        """Waking a worker takes longer than its share of a very short step."""
+        """Run a very short step on one thread, because waking a worker would cost more than it saves."""
         small = self._live.size * self._portable.batch_size < _SHORT_STEP_PRODUCTS
         # Rounding depends on the threads, so a run that must repeat cannot let a timing choose them.
         if self._threads != 1 and small and not self._repeatable:

@@ -7,6 +7,7 @@ import onnxruntime as ort
 from onnx import helper
 
 from moniqua._util.arrays import Array, Floats, Layout
+from moniqua._util.jit import kernel
 from moniqua.autodiff import StepGraph
 from moniqua.training.denormals import FlushedDenormals
 from moniqua.training.products import UNDOING_OPTIMIZER
@@ -14,13 +15,13 @@ from moniqua.training.runtime import CPU, Provider, open_session, session_option
 
 
 class Step:
-    """Reads `weights`. Writes the gradients to `out`, and after them the changes of the statistics."""
+    """After `bind`, each `run` reads the weights and fills `out`: gradients, then changes of statistics."""
 
     def __init__(self, graph: StepGraph, layout: Layout, provider: Provider, threads: int | None) -> None:
         self.provider = provider
         options = session_options(threads)
         options.add_session_config_entry("session.set_denormal_as_zero", "1")
-        with FlushedDenormals():  # undoes what that option does to this thread
+        with FlushedDenormals():  # That option changes this thread's flags, and leaving restores them.
             self._session = open_session(
                 graph.model.SerializeToString(), options, provider, [UNDOING_OPTIMIZER]
             )
@@ -34,6 +35,7 @@ class Step:
         self._types = {value.name: value.type.tensor_type.elem_type for value in graph.model.graph.input}
         self._loss = np.zeros((), np.float32)
         self._binding.bind_ortvalue_output(graph.loss, ort.OrtValue.ortvalue_from_numpy(self._loss))
+        self._lookups = graph.lookups
 
     def bind(self, weights: Floats, out: Floats) -> None:
         # Gossip may move a statistic during the step, so its change is measured from a private copy.
@@ -45,6 +47,7 @@ class Step:
             self._bind_input(tensor.name, source.reshape(tensor.shape))
             result = ort.OrtValue.ortvalue_from_numpy(tensor.view(out))
             self._binding.bind_ortvalue_output(self._outputs[tensor.name], result)
+        self._results = {tensor.name: tensor.view(out) for tensor in self._layout}
 
     def run(self, feed: Mapping[str, Array], seed: int) -> float:
         """The loss on `feed`, which holds the model's inputs and the objective's."""
@@ -58,13 +61,24 @@ class Step:
             for name, value in self._inputs.items():
                 self._binding.bind_ortvalue_input(name, value)
             self._binding.synchronize_inputs()
+        for _, indices, rows in self._lookups:  # Their sizes follow the batch, so the runtime allocates them.
+            self._binding.bind_output(indices)
+            self._binding.bind_output(rows)
         with FlushedDenormals():
             self._session.run_with_iobinding(self._binding)
+            if self._lookups:
+                self._add_lookups()
         if self.provider is not CPU:
             self._binding.synchronize_outputs()
         if self._before.size:
             self._changes -= self._before
         return float(self._loss)
+
+    def _add_lookups(self) -> None:
+        outputs = (value.numpy() for value in self._binding.get_outputs()[-2 * len(self._lookups) :])
+        for name, _, _ in self._lookups:
+            table = self._results[name].reshape(len(self._results[name]), -1)
+            _add_rows(table, next(outputs).reshape(-1), next(outputs).reshape(-1, table.shape[1]))
 
     def _stage(self, name: str, array: Array) -> None:
         buffer = self._fed.get(name)
@@ -78,3 +92,12 @@ class Step:
     def _bind_input(self, name: str, array: Array) -> None:
         self._inputs[name] = ort.OrtValue.ortvalue_from_numpy(array)  # shares the array's memory
         self._binding.bind_ortvalue_input(name, self._inputs[name])
+
+
+@kernel
+def _add_rows(table: Floats, indices: Floats, rows: Floats) -> None:
+    """The forward pass has read these rows, so the runtime has checked that the indices are in range."""
+    for i in range(indices.size):
+        target, source = table[int(indices[i])], rows[i]
+        for j in range(source.size):
+            target[j] += source[j]

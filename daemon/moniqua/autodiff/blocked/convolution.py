@@ -24,11 +24,11 @@ from moniqua.autodiff.node import Node
 from moniqua.autodiff.rules.window import Window
 from moniqua.autodiff.table import Gradients
 
-_FEWEST_PIXELS = 64  # on smaller images, summing a gradient for each sample costs more than a Gemm
+_FEWEST_PIXELS = 64  # On smaller images, one Gemm gives the weights' gradient sooner than a Conv does.
 
 
 class Phase(NamedTuple):
-    """Along one axis, how every stride-th input gets its gradient: by a small convolution of its own."""
+    """Every stride-th input along one axis. Those inputs get their gradient from one small convolution."""
 
     taps: list[int]  # the places in the kernel that meet those inputs, last first
     before: int
@@ -66,6 +66,8 @@ def conv(b: Builder, node: Node) -> list[str] | None:
 
 
 class _Layer:
+    """One convolution. It computes the output and both gradients with the forward Conv kernel."""
+
     def __init__(self, b: Builder, node: Node) -> None:
         self.b, self.plain, self.weights, self.bias = b, node.inputs[0], node.inputs[1], node.input(2)
         self.block, self.window = b.forms.nchwc_block, Window.of(b, node, b.sizes(self.weights, 2))
@@ -161,7 +163,7 @@ class _Layer:
         return self._by_samples(grad)
 
     def _swapped_window(self) -> tuple[dict[str, Any], list[int]]:
-        """Sliding the gradient over the input visits the kernel's places, and perhaps some after them."""
+        """The window that slides the gradient over the input, and its output size, which may be too large."""
         w = self.window
         spare = [self.slack[i] % w.strides[i] for i in (0, 1)]
         after = [max(w.after[i] - spare[i], 0) for i in (0, 1)]
@@ -169,7 +171,7 @@ class _Layer:
         return {"strides": w.dilations, "dilations": w.strides, "pads": w.before + after}, places
 
     def _to_weights(self, sums: str, places: list[int], depth: int) -> str:
-        """From (output block, row, column, input, output lane)."""
+        """Reorder sums from (output block, row, column, input, output lane) to the layout of the weights."""
         b = self.b
         sums = b.declare(
             b.reshape(sums, [1, self.wide_out, prod(places), depth]), [1, self.wide_out, prod(places), depth]
@@ -199,8 +201,8 @@ class _Layer:
     def _by_samples(self, grad: str) -> str:
         """Convolve the input by the gradient, a few samples at a time so that they stay in the cache.
 
-        Each sample is one narrow channel, whose rows hold every pixel's channels side by side. The blocked
-        gradient is then laid out as that convolution's filters are, and no single values are moved.
+        Each sample becomes one input channel, whose rows hold every pixel's channels side by side. The
+        blocked gradient then already has the layout of that convolution's filters, so it needs no reordering.
         """
         b, depth, blocks = self.b, self.inputs, self.wide_out // self.block
         window, places = self._swapped_window()
@@ -218,7 +220,7 @@ class _Layer:
         def add_samples(total: str, samples: str, grads: str) -> list[str]:
             samples = b.same_shape(samples, self.x)
             rows = b.reshape(self._pixels(samples), [1, -1, self.sizes[0], self.sizes[1] * depth])
-            if left or right:  # the kernel takes outputs that touch its own padding one at a time
+            if left or right:  # The kernel's own padding is slow, as it is done output by output.
                 rows = b.op("Pad", rows, [left * depth, right * depth], "", [3])
             filters = b.transpose(grads, 1, 0, 2) if blocks > 1 else grads
             filters = b.reshape(filters, [self.wide_out, -1, *self.output_sizes])

@@ -1,4 +1,4 @@
-"""What lies between convolutions: normalization, activations, residual sums and pooling."""
+"""The layers between convolutions, on blocked images: normalization, activations, sums and pooling."""
 
 from math import prod
 
@@ -70,7 +70,7 @@ def _plain_like(b: Builder, y: str, x: str) -> list[str]:
 
 
 def _open_conv(b: Builder, x: str) -> Node | None:
-    """The convolution that gives `x`, if it has no activation yet. It can do more in the same pass."""
+    """The convolution that gives `x`, if an addition or an activation can still be fused into it."""
     node = b.producers[x]
     while node.op == "Identity":
         node = b.producers[node.inputs[0]]
@@ -145,7 +145,7 @@ def _is_rectified(b: Builder, x: str) -> bool:
 
 
 def _max_pool_by_indices(b: Builder, node: Node) -> list[str]:
-    """The CPU provider can say where each maximum lay."""
+    """MaxPool with the indices of its maxima, which the CPU provider can return."""
     x = node.inputs[0]
     y, places = b.ops(2, "MaxPool", x, **node.attributes | {"storage_order": 0})
 

@@ -1,8 +1,8 @@
 """Moving images in and out of blocks, and sums over them.
 
 A blocked image is declared as (N, C, H, W), with C padded to whole blocks, and lies in memory as
-(N, C / block, H, W, block). The padding channels hold finite values that nothing depends on: every
-filter is zero there, and so is every gradient.
+(N, C / block, H, W, block). A lane is a place in a block. The padding channels hold finite values that
+nothing depends on: every filter is zero there, and so is every gradient.
 """
 
 from collections.abc import Callable, Sequence
@@ -76,7 +76,7 @@ def channel_sums(b: Builder, x: str) -> str:
 
 
 def by_batch_size(b: Builder, x: str, usual: Callable[[int], str], other: Callable[[], str]) -> str:
-    """`usual` for the usual batch and `other` for the rest: a Conv's `group` cannot vary at run time."""
+    """Run `usual` on batches of the usual size and `other` on the rest, as a Conv's `group` is fixed."""
     size = b.forms.batch_size
     if not size:
         return other()

@@ -20,7 +20,7 @@ def positive(b: Builder, x: str) -> str:
 
 
 def is_positive(b: Builder, x: str) -> str:
-    """As `positive`, in one pass and not two, for values that are 0 or above 1e-30."""
+    """Like `positive` but in one pass. It is exact only for values that are 0 or above 1e-30."""
     return b.op("HardSigmoid", x, alpha=1e30, beta=0.0)
 
 
@@ -165,7 +165,7 @@ def power(b: Builder, node: Node, grad: str) -> Gradients:
     fixed = b.value(node.inputs[1])
     squares = fixed is not None and bool((fixed == 2).all())
     lowered = base if squares else b.op("Pow", base, b.sub(exponent, 1.0))
-    logarithm = b.op("Log", b.add(base, _where(b, "Equal", base, 0.0)))  # 0^y is flat in y
+    logarithm = b.op("Log", b.add(base, _where(b, "Equal", base, 0.0)))  # 0^y does not change with y.
     return [b.mul(b.mul(grad, exponent), lowered), b.mul(b.mul(grad, node.output), logarithm)]
 
 
@@ -179,5 +179,5 @@ def extreme(b: Builder, node: Node, grad: str) -> Gradients:
 
 @rule("Where", broadcasts=True)
 def where(b: Builder, node: Node, grad: str) -> Gradients:
-    # Not a product: a masked gradient may be infinite.
+    # Multiplying by a mask would give NaN where the discarded gradient is infinite.
     return [None, b.op("Where", node.inputs[0], grad, 0.0), b.op("Where", node.inputs[0], 0.0, grad)]

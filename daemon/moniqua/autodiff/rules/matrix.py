@@ -33,7 +33,7 @@ def gemm(b: Builder, node: Node, grad: str) -> Gradients:
 @rule("MatMul")
 def matmul(b: Builder, node: Node, grad: str) -> Gradients:
     left, right = node.inputs
-    if b.rank(right) == 2:  # a layer's weights: one large product, with no sum over the batch after it
+    if b.rank(right) == 2:  # For a layer's weights, one large product also sums over the batch.
         inner, outer = b.dims(right)
         rows, grad_rows = b.reshape(left, [-1, inner]), b.reshape(grad, [-1, outer])
         to_left = b.reshape_like(b.op("Gemm", grad_rows, right, transB=1), left)
@@ -53,7 +53,7 @@ def matmul(b: Builder, node: Node, grad: str) -> Gradients:
 
 @lowering("Einsum")
 def spell_out(b: Builder, node: Node) -> list[str]:
-    """Name every axis, and the output's."""
+    """Rewrite the equation with no ellipsis and with an explicit output."""
     equation = node.get("equation").replace(" ", "")
     given, arrow, result = equation.partition("->")
     terms = given.split(",")

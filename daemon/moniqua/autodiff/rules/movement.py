@@ -1,4 +1,9 @@
-"""Operators that move, copy or select values without changing them."""
+"""Operators that move, copy or select values without changing them.
+
+No rule may use ScatterND with indices that can repeat: ONNX Runtime splits its updates between threads,
+which then race to add to the same row. ScatterElements gives each thread its own outputs, so it is safe,
+but it is about twenty times slower.
+"""
 
 from collections.abc import Sequence
 
@@ -8,6 +13,8 @@ from onnx import TensorProto
 from moniqua.autodiff.builder import Builder, Operand, Unsupported
 from moniqua.autodiff.node import Node
 from moniqua.autodiff.table import Gradients, lowering, rule
+
+_EXACT_IN_FLOAT32 = 2**24
 
 
 def positions(b: Builder, size: int | str) -> str:
@@ -29,12 +36,28 @@ def _undo(b: Builder, x: str, order: Sequence[int]) -> str:
     return b.transpose(x, *np.argsort(order).tolist())
 
 
-def scatter_add(b: Builder, grad: str, indices: str, axis: int, dims: Sequence[int | str]) -> str:
-    """The gradient of taking a vector of `indices` along `axis` of a tensor shaped as `dims`."""
+def _scatter_distinct(b: Builder, grad: str, indices: str, axis: int, dims: Sequence[int | str]) -> str:
+    """The gradient of taking a vector of distinct `indices` along `axis` of a tensor shaped as `dims`."""
     order = _to_front(axis, len(dims))
     zeros = b.op("ConstantOfShape", b.vector([dims[index] for index in order]))
     rows = b.reshape(_int64(b, indices), [-1, 1])
-    return _undo(b, b.op("ScatterND", zeros, rows, b.transpose(grad, *order), reduction="add"), order)
+    return _undo(b, b.op("ScatterND", zeros, rows, b.transpose(grad, *order)), order)
+
+
+def _add_at(b: Builder, x: str, indices: str, updates: str, axis: int, rank: int) -> str:
+    """Add the slices of `updates` to those of `x` that a vector of `indices` names along `axis`."""
+    column = b.reshape(_int64(b, indices), [-1] + [1] * (rank - axis - 1))
+    places = b.op("Expand", column, b.op("Shape", updates))
+    return b.op("ScatterElements", x, places, updates, axis=axis, reduction="add")
+
+
+def _add_at_nd(b: Builder, x: str, indices: str, updates: str, dims: Sequence[int | str]) -> str:
+    """What ScatterND with reduction="add" computes, for an `x` shaped as `dims`."""
+    [depth] = b.sizes(indices, -1)
+    outer, flat = b.vector(dims[:depth]), [-1, *dims[depth:]]
+    numbers = b.op("Reshape", b.op("Range", 0, b.op("ReduceProd", outer, keepdims=0), 1), outer)
+    rows = b.op("GatherND", numbers, indices)
+    return b.reshape(_add_at(b, b.reshape(x, flat), rows, b.reshape(updates, flat), 0, len(flat)), dims)
 
 
 @rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -84,7 +107,7 @@ def split(b: Builder, node: Node, grads: Gradients) -> Gradients:
 
 @lowering("SplitToSequence")
 def split_to_sequence(b: Builder, node: Node) -> None:
-    """Kept as it is: the gradient goes round it, through the slices that SequenceAt becomes."""
+    """The node is kept. It needs no gradient, because each SequenceAt is rewritten to read its input."""
 
 
 @lowering("SequenceAt")
@@ -103,7 +126,7 @@ def sequence_at(b: Builder, node: Node) -> list[str]:
 
 
 def _pad_axis(b: Builder, grad: str, axis: int, before: int, dims: Sequence[int | str], size: int) -> str:
-    """Put `size` values back at `before`, on an axis of fixed length."""
+    """Pad a slice of `size` values with zeros, so that it starts at `before` on an axis of fixed length."""
     pads = [0] * 2 * len(dims)
     pads[axis], pads[axis + len(dims)] = before, int(dims[axis]) - before - size
     return b.op("Pad", grad, pads) if any(pads) else grad
@@ -134,7 +157,7 @@ def slice_(b: Builder, node: Node, grad: str) -> Gradients:
         if fixed is not None and len(fixed) and (np.diff(fixed) == 1).all():
             grad = _pad_axis(b, grad, axis, int(fixed[0]), dims, len(fixed))
         else:
-            grad = scatter_add(b, grad, taken, axis, dims)
+            grad = _scatter_distinct(b, grad, taken, axis, dims)
     return [grad]
 
 
@@ -147,7 +170,13 @@ def gather(b: Builder, node: Node, grad: str) -> Gradients:
     if fixed is not None and fixed.size == 1 and isinstance(length, int):
         grad = b.reshape(grad, [*dims[:axis], 1, *dims[axis + 1 :]])
         return [_pad_axis(b, grad, axis, fixed.item() % length, dims, 1)]
-    return [scatter_add(b, b.reshape(grad, [*dims[:axis], -1, *dims[axis + 1 :]]), indices, axis, dims)]
+    if b.forms.sparse_tables and x in b.inputs and axis == 0 and int(length) < _EXACT_IN_FLOAT32:
+        b.lookups.append((x, b.to_float(indices), grad))  # A step graph's outputs are all float32.
+        return []
+    grad = b.reshape(grad, [*dims[:axis], -1, *dims[axis + 1 :]])
+    if fixed is not None and isinstance(length, int) and np.unique(fixed % length).size == fixed.size:
+        return [_scatter_distinct(b, grad, indices, axis, dims)]
+    return [_add_at(b, b.zeros_like(x), indices, grad, axis, len(dims))]
 
 
 @rule("GatherElements", "TopK")
@@ -161,7 +190,14 @@ def gather_elements(b: Builder, node: Node, grad: str) -> Gradients:
 def gather_nd(b: Builder, node: Node, grad: str) -> Gradients:
     if node.get("batch_dims"):
         raise Unsupported("has batch_dims")
-    return [b.op("ScatterND", b.zeros_like(node.inputs[0]), node.inputs[1], grad, reduction="add")]
+    x, indices = node.inputs
+    return [_add_at_nd(b, b.zeros_like(x), indices, grad, b.dims(x))]
+
+
+@lowering("ScatterND")
+def add_without_races(b: Builder, node: Node) -> list[str] | None:
+    x, indices, updates = node.inputs
+    return [_add_at_nd(b, x, indices, updates, b.dims(x))] if node.get("reduction") == "add" else None
 
 
 @rule("ScatterND", "ScatterElements")
@@ -181,13 +217,15 @@ def pad(b: Builder, node: Node, grad: str) -> Gradients:
         inner = b.op("Pad", grad, b.op("Neg", pads), "", node.input(3))
         fill = b.sub(*(b.op("ReduceSum", part, keepdims=0) for part in (grad, inner)))
         return [inner, None, node.input(2) and b.reshape_like(fill, node.input(2))]
-    widths, dims = b.integers(pads), b.dims(node.output)
-    axes = b.integers(node.input(3)) if node.input(3) else range(len(dims))
+    widths, rank = b.integers(pads), b.rank(x)
+    axes = b.integers(node.input(3)) if node.input(3) else range(rank)
     for axis, before, after in zip(axes, widths, widths[len(axes) :], strict=False):
-        if before or after:  # padding the positions shows where each value came from
-            dims[axis] = b.dim(x, axis)
-            origins = b.op("Pad", b.to_float(positions(b, dims[axis])), [before, after], mode=mode)
-            grad = scatter_add(b, grad, origins, axis % len(dims), dims)
+        if before or after:  # Padding the positions shows where each value of the border came from.
+            origins = b.op("Pad", b.to_float(positions(b, b.dim(x, axis))), [before, after], mode=mode)
+            inner = b.op("Pad", grad, [-before, -after], "", [axis])
+            border = [*range(before), *range(-after, 0)]
+            copies = b.op("Gather", grad, border, axis=axis)
+            grad = _add_at(b, inner, b.op("Gather", origins, border), copies, axis % rank, rank)
     return [grad]
 
 

@@ -13,7 +13,7 @@ def inverse_deviation(b: Builder, node: Node, variance: str) -> str:
 
 
 class Channels:
-    """Arithmetic for each channel of values that are laid out as `x`, which is (batch, channels, ...)."""
+    """Per-channel arithmetic on values that are laid out like `x`, which is (batch, channels, ...)."""
 
     def __init__(self, b: Builder, x: str) -> None:
         self.b, self.x, self._rank = b, x, b.rank(x)
@@ -41,7 +41,7 @@ def normalize_batch(channels: Channels, node: Node, old_mean: str, old_variance:
     """BatchNorm in training mode: its output, and the next running mean and variance."""
     b, x, (scale, bias) = channels.b, channels.x, node.inputs[1:3]
     mean = b.div(channels.sum(x), channels.count)
-    centred = channels.affine(x, shift=b.op("Neg", mean))  # first, as E[x^2] - mean^2 cancels in float32
+    centred = channels.affine(x, shift=b.op("Neg", mean))  # E[x^2] - mean^2 would cancel in float32.
     squares = channels.dot(centred, centred)
     inverse = inverse_deviation(b, node, b.div(squares, channels.count))
     gain = b.mul(scale, inverse)
@@ -63,7 +63,7 @@ def normalize_batch(channels: Channels, node: Node, old_mean: str, old_variance:
 
 
 def normalize_by_statistics(channels: Channels, node: Node) -> str:
-    """BatchNorm in inference mode, as a frozen one stays."""
+    """BatchNorm in inference mode, which is how a frozen layer runs in training too."""
     b, x, (scale, bias, mean, variance) = channels.b, channels.x, node.inputs[1:]
     gain = b.mul(scale, inverse_deviation(b, node, variance))
     shift = b.sub(bias, b.mul(mean, gain))

@@ -14,7 +14,7 @@ from moniqua.autodiff.table import Gradients, lowering, rule
 
 
 def _planes(b: Builder, x: str) -> str:
-    """Each channel of each sample as a sample of its own."""
+    """Reshape so that each channel of each sample is a sample of its own."""
     return b.reshape(x, [-1, 1, *b.dims(x)[2:]])
 
 
@@ -60,14 +60,14 @@ def route_to_first(
     pool: Callable[[str], str],
     enlarge: Callable[[str], str],
 ) -> str:
-    """MaxPool's gradient where the windows tile `x`. `pattern` ranks the places in every window."""
+    """MaxPool's gradient if the windows tile `x`. `pattern` gives a window's places falling priorities."""
     first = pool(b.mul(b.to_float(b.op("Equal", x, enlarge(best))), pattern))
     return b.mul(b.to_float(b.op("Equal", enlarge(first), pattern)), enlarge(grad))
 
 
 @rule("MaxPool")
 def max_pool(b: Builder, node: Node, grad: str) -> Gradients:
-    """Of values that tie, as all do over a blank background, the first takes the gradient."""
+    """Where values tie, as they do over a blank background, the first one takes the gradient."""
     x, window = node.inputs[0], Window.of(b, node, node.get("kernel_shape"))
     count = prod(window.kernel)
     priority = np.arange(count, 0, -1, dtype=np.float32)

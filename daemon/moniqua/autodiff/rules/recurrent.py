@@ -1,7 +1,7 @@
-"""LSTM, GRU and RNN as two Scans: one forward that keeps its gates, and one back through time.
+"""LSTM, GRU and RNN as two Scans: one runs forward and keeps its gates, and one runs back through time.
 
-Inside a Scan, values are (features, batch). That way round the runtime does not repack the weights at
-every step, and each gate is one run of memory. A step does one product, of [W R b] with [x; h; 1].
+Inside a Scan, values are shaped (features, batch). In that order the runtime does not repack the weights at
+every time step, and each gate is contiguous. A time step does one product, of [W R b] with [x; h; 1].
 """
 
 from collections.abc import Sequence
@@ -106,7 +106,7 @@ class _Lstm(_Parts):
 
 
 class _Gru(_Parts):
-    """The rows are the update and reset gates, then the candidate, whose two halves stay apart."""
+    """The rows are the update and reset gates, then the candidate, whose terms in x and h stay apart."""
 
     def __init__(self, b: Builder, node: Node, direction: int) -> None:
         super().__init__(b, node, direction)
@@ -162,7 +162,7 @@ def _scan(b: Builder, body: object, states: Names, series: Names, outputs: int, 
 
 
 def _unroll(b: Builder, cell: Cell, x: str, starts: Names, live: Names, reverse: bool) -> list[str]:
-    """h at every step and the last states. `live` is empty, or a series that is 0 past each sample's end."""
+    """Returns h at every step, then the last states. `live` may hold a mask that is 0 past a sample's end."""
     count, products = len(starts), len(cell.weights)
     one = b.op("Expand", 1.0, b.vector([1, b.dim(x, 2)]))
 

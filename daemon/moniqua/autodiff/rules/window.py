@@ -57,7 +57,7 @@ class Window:
         return b.op("Pad", x, pads, fill) if any(pads) else x
 
     def taps(self, b: Builder, padded: str, output: str) -> list[str]:
-        """For each place in the kernel, the values that it meets, laid out as `output` is."""
+        """For each tap (place in the kernel), the input values that it meets, shaped like `output`."""
         sizes = b.dims(output)[2:]
         views = []
         for place in product(*map(range, self.kernel)):
