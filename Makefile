@@ -30,8 +30,8 @@ reference: .venv/ready
 	$(BIN)/python -m tests.docs.reference
 
 stubs: .venv-stubs/ready
-	.venv-stubs/bin/python -m grpc_tools.protoc -Iproto --python_out=$(STUBS) --mypy_out=quiet:$(STUBS) \
-		--plugin=protoc-gen-mypy=.venv-stubs/bin/protoc-gen-mypy $(PROTOS)
+	PATH=".venv-stubs/bin:$$PATH" python -m grpc_tools.protoc -Iproto --python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) $(PROTOS)
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -23,7 +23,7 @@ from moniqua.status import BUSY_STATES, NodeStatus, PeerStatus, step_of_total
 _BAR = 20  # characters
 _SHORTEST_NAME = 12  # characters that a name keeps, however narrow the screen
 _PLAIN_SECONDS = 5.0  # between progress lines in a log, at first
-_SPARE = ("EXCHANGES", "PEERS", "ADDRESS", "RECEIVED")  # columns that a narrow screen loses, in this order
+_DROPPED_FIRST = ("EXCHANGES", "PEERS", "ADDRESS", "RECEIVED")  # the columns that a narrow screen loses
 
 
 @dataclass(frozen=True)
@@ -117,25 +117,24 @@ def _shorten(name: str, width: int) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int = sys.maxsize) -> list[str]:
-    """The first column holds names. Figures line up on the right."""
-    columns = {title: [title, *(plain(row[at]) for row in rows)] for at, title in enumerate(header)}
-    widths = {title: max(map(cell_len, cells)) for title, cells in columns.items()}
-    first = next(iter(widths))
+    """The first column holds names, which are shortened to fit `width`. Figures line up on the right."""
+    lines = [[*map(plain, row)] for row in (header, *rows)]
+    widths = {at: max(cell_len(line[at]) for line in lines) for at in range(len(header))}
 
     def name_room() -> int:
-        return width - sum(size + 2 for title, size in widths.items() if title != first)
+        return width - sum(size + 2 for at, size in widths.items() if at)
 
-    for title in _SPARE:
-        if name_room() < min(widths[first], 2 * _SHORTEST_NAME):
-            widths.pop(title, None)
-    widths[first] = min(widths[first], max(name_room(), _SHORTEST_NAME))
+    for title in _DROPPED_FIRST:
+        if title in header and name_room() < min(widths[0], 2 * _SHORTEST_NAME):
+            del widths[header.index(title)]
+    widths[0] = min(widths[0], max(name_room(), _SHORTEST_NAME))
 
-    def cell(title: str, text: str) -> str:
-        text = _shorten(text, widths[title])
-        padding = " " * (widths[title] - cell_len(text))
-        return text + padding if title in (first, "ADDRESS", "STATE") else padding + text
+    def cell(at: int, text: str) -> str:
+        text = _shorten(text, widths[at])
+        padding = " " * (widths[at] - cell_len(text))
+        return text + padding if not at or header[at] in ("ADDRESS", "STATE") else padding + text
 
-    return ["  ".join(cell(t, columns[t][at]) for t in widths).rstrip() for at in range(len(rows) + 1)]
+    return ["  ".join(cell(at, line[at]) for at in widths).rstrip() for line in lines]
 
 
 def _page(head: list[str], rows: list[dict[str, str]], warnings: list[str], room: Room) -> list[str]:

@@ -53,15 +53,14 @@ def _lines(score: "Score") -> Iterator[str]:
 
 
 def _table(score: "Score") -> Iterator[str]:
+    from moniqua_cli.display import table
+
     names = [plain(name)[:24] for name in score.classes]
     recall = ["-" if share is None else f"{share:.1%}" for share in score.recall]
-    rows = [["class", "recall"], *([name, share] for name, share in zip(names, recall, strict=True))]
+    header, rows = ["class", "recall"], [[name, share] for name, share in zip(names, recall, strict=True)]
     if score.confusion and len(names) <= _MATRIX_CLASSES:
-        rows[0] += ["predicted:", *(name[:10] for name in names)]
-        for row, counts in zip(rows[1:], score.confusion, strict=True):
-            row += ["", *map(str, counts)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for first, *rest in rows[: _LISTED_CLASSES + 1]:
-        yield "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+        header += ["predicted:", *(name[:10] for name in names)]
+        rows = [[*row, "", *map(str, counts)] for row, counts in zip(rows, score.confusion, strict=True)]
+    yield from table(header, rows[:_LISTED_CLASSES])
     if len(names) > _LISTED_CLASSES:
         yield f"... and {len(names) - _LISTED_CLASSES:,} more classes, which --json lists"

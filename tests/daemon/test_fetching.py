@@ -17,9 +17,9 @@ from moniqua.v1.control_pb2 import Chunk
 
 
 @contextmanager
-def serving(lab, data, then_die=False, token=None):
+def serving(lab, data, then_die=False, token=None, framed=True):
     def fetch(_, context):
-        yield Chunk(data=data).SerializeToString()
+        yield Chunk(data=data).SerializeToString() if framed else data
         if then_die:
             context.abort(grpc.StatusCode.UNAVAILABLE, "power cut")
 
@@ -47,12 +47,13 @@ def test_bad_jobs_are_refused_and_another_peer_is_used(lab, cli):
         serving(lab, job.to_bytes()) as pointing,
         serving(lab, b"nonsense") as garbled,
         serving(lab, good[:1000], then_die=True) as dying,
+        serving(lab, b"\xff" * 9, framed=False) as unframed,
         serving(lab, good) as sound,
     ):
-        node = lab.start("node", job=False, data=False, peers=[pointing, garbled, dying])
-        causes = ("points at files", "damaged", "power cut")
+        node = lab.start("node", job=False, data=False, peers=[pointing, garbled, dying, unframed])
+        causes = ("points at files", "damaged or too large", "power cut", "damaged or oversized")
         told = node.wait(lambda status: all(cause in " ".join(status.warnings) for cause in causes))
-        assert len(told.warnings) == 3
+        assert len(told.warnings) == 4
         assert not (node.state / "job").exists()
         cli("join", sound, "--state", node.state)
         node.wait(lambda status: status.total_steps)

@@ -26,6 +26,17 @@ def test_eval_of_a_model_without_metadata_matches_a_count_by_hand(tmp_path, opti
     assert score["confusion"] == [[2, 0, 1], [0, 0, 0], [0, 1, 1]]
 
 
+def test_eval_gives_each_class_a_column_though_their_names_begin_alike(tmp_path):
+    classes = ["temperature high", "temperature low"]
+    onnx.save(linear(np.eye(2)), model := tmp_path / "m.onnx")
+    data = save(tmp_path / "d.npz", x=np.eye(2)[[0, 1, 1]], y=np.array(classes)[[0, 0, 1]])
+    assert run(evaluate, model, "--data", data, "--set", f"data.classes={classes}").splitlines()[-3:] == [
+        "class             recall  predicted:  temperatur  temperatur",
+        "temperature high   50.0%                       1           1",
+        "temperature low   100.0%                       0           1",
+    ]
+
+
 def test_eval_of_a_diverged_model_says_so(tmp_path):
     onnx.save(linear(np.full((2, 2), np.nan)), tmp_path / "m.onnx")
     with pytest.raises(MoniquaError, match="diverged"):

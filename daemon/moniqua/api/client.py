@@ -64,7 +64,8 @@ class Client:
 
     def history(self) -> list[HistoryRow]:
         """The node's past, over all its runs, thinned to a few hundred rows. The last row is the present."""
-        return [HistoryRow.of(row) for row in self._line().history(_TIMEOUT).rows]
+        reply = self._line().call("History", pb.HistoryRequest(), _TIMEOUT)
+        return [HistoryRow.of(row) for row in reply.rows]
 
     def export(self, output: Location | None = None, *, own: bool = False) -> bytes:
         """An ONNX file's bytes, also written to `output` if that is given.

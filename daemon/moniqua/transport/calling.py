@@ -2,44 +2,41 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from moniqua.tokens import Token
 from moniqua.transport import channels, tls
-from moniqua.v1.control_pb2 import Chunk, ExportRequest, HistoryReply, HistoryRequest, StatusReply
-
-_SERVICE = "/moniqua.v1.Control/"
+from moniqua.v1.control_pb2 import ExportRequest
+from moniqua.v1.control_pb2_grpc import ControlStub
 
 
 class Caller:
+    """Dials at the first call, and again after any failure. Failures are raised as MoniquaError."""
+
     def __init__(self, address: str, token: Token) -> None:
         self._address = address
         self._credentials = channels.client_credentials(tls.issue(token))
         self._channel: grpc.Channel | None = None
 
-    def call(self, method: str, request: Message, timeout: float) -> StatusReply:
-        return StatusReply.FromString(self._ask(method, request, timeout))
-
-    def history(self, timeout: float) -> HistoryReply:
-        return HistoryReply.FromString(self._ask("History", HistoryRequest(), timeout))
+    def call(self, method: str, request: Message, timeout: float) -> Any:
+        """Returns the reply, of the type that control.proto gives this method."""
+        with self._connection() as channel:
+            return getattr(ControlStub(channel), method)(request, timeout=timeout)
 
     def export(self, request: ExportRequest) -> bytes:
         """Has no deadline, since it may move whole models over slow links. Keepalive pings watch it."""
         with self._connection() as channel:
-            call: grpc.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(_SERVICE + "Export")
-            return b"".join(Chunk.FromString(chunk).data for chunk in call(request.SerializeToString()))
+            return b"".join(chunk.data for chunk in ControlStub(channel).Export(request))
 
     def close(self) -> None:
         if self._channel:
             self._channel.close()
             self._channel = None
-
-    def _ask(self, method: str, request: Message, timeout: float) -> bytes:
-        with self._connection() as channel:
-            call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_SERVICE + method)
-            return call(request.SerializeToString(), timeout=timeout)
 
     def _open(self) -> grpc.Channel:
         """A channel to the first of the name's addresses that answers, or else to its first."""
@@ -50,9 +47,9 @@ class Caller:
         found = channels.resolve(self._address)
         for address in found if len(found) > 1 else ():
             channel = dial(address)
-            check: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(channels.HEALTH_METHOD)
+            health: Any = HealthStub(channel)
             with suppress(grpc.RpcError):
-                check(b"", timeout=channels.CONNECT_SECONDS)
+                health.Check(HealthCheckRequest(), timeout=channels.CONNECT_SECONDS)
                 return channel
             channel.close()
         return dial(found[0])

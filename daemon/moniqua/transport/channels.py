@@ -11,7 +11,6 @@ from moniqua.transport.tls import SERVER_NAME, Certificates
 
 CHUNK_BYTES = 1 << 16
 CONNECT_SECONDS = 6  # gRPC gives a connection its `min_reconnect_backoff_ms` to come up
-HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 WRONG_TOKEN = "Wrong token"
 REFUSED = grpc.StatusCode.FAILED_PRECONDITION  # carries a MoniquaError's text
 

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from moniqua._util.threads import in_thread
 from moniqua.errors import MoniquaError, UnreachableError, WrongTokenError
@@ -87,10 +90,8 @@ class Fetcher:
         target, options = channels.target(address), channels.CLIENT_OPTIONS
         try:
             async with grpc.aio.secure_channel(target, self._credentials, options) as channel:
-                check: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(
-                    channels.HEALTH_METHOD
-                )
-                await check(b"", timeout=channels.CONNECT_SECONDS)
+                health: Any = HealthStub(channel)
+                await health.Check(HealthCheckRequest(), timeout=channels.CONNECT_SECONDS)
                 async with self._turn:
                     self._verdict.clear()
                     if data := await self._download(channel):
@@ -105,6 +106,7 @@ class Fetcher:
         return None
 
     async def _download(self, channel: grpc.aio.Channel) -> bytes | None:
+        # The generated stub would answer a malformed chunk with a traceback in the log.
         fetch: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(_FETCH_METHOD)
         call, data = fetch(b""), bytearray()
         while isinstance(message := await asyncio.wait_for(call.read(), _STALL_SECONDS), bytes):

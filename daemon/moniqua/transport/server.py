@@ -2,10 +2,14 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, Protocol
 from urllib.parse import unquote
 
 import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message_factory import GetMessageClass
+from grpc import unary_stream_rpc_method_handler, unary_unary_rpc_method_handler
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -20,11 +24,14 @@ from moniqua.v1 import control_pb2 as pb
 from moniqua.v1 import peer_pb2
 
 Context = grpc.aio.ServicerContext[Any, Any]
-_SERVICES = ("moniqua.v1.Control", "moniqua.v1.Peer")
+Work = Callable[[Any, Context], Awaitable[Any]]
+_SERVICES = {one.full_name: one for f in (pb, peer_pb2) for one in f.DESCRIPTOR.services_by_name.values()}
 _JOB_CHUNK_BYTES = 1 << 12  # small, so that beats pass between chunks under --max-rate
 
 
 class Daemon(Protocol):
+    """What the server needs of a node. A MoniquaError from any of these reaches the caller as it is."""
+
     async def switchboard(self) -> Switchboard: ...
     def job_bytes(self) -> AbstractAsyncContextManager[bytes]: ...
     async def call(self, action: pb.Action.ValueType, everyone: bool) -> list[pb.NodeStatus]: ...
@@ -34,14 +41,20 @@ class Daemon(Protocol):
     async def extend(self, steps: int) -> None: ...
 
 
-def _handler(kind: Any, request: Any, work: Callable[[Any, Context], Awaitable[Any]]) -> Any:
+def _handler(method: MethodDescriptor, work: Work) -> Any:
+    """Serve one RPC, with the message types and the kind of streaming that its .proto file gives it."""
+    if method.client_streaming:  # Link carries raw bytes, which the switchboard counts and parses
+        return grpc.stream_stream_rpc_method_handler(work)
+
     async def handle(message: Any, context: Context) -> Any:
         try:
             return await work(message, context)
         except MoniquaError as error:
             await context.abort(channels.REFUSED, str(error))
 
-    return kind(handle, request.FromString, lambda reply: reply.SerializeToString())
+    kind = unary_stream_rpc_method_handler if method.server_streaming else unary_unary_rpc_method_handler
+    request, reply = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
+    return kind(handle, request.FromString, reply.SerializeToString)
 
 
 async def _stream(data: bytes, context: Context, size: int, pacer: Pacer) -> None:
@@ -50,14 +63,11 @@ async def _stream(data: bytes, context: Context, size: int, pacer: Pacer) -> Non
         await context.write(pb.Chunk(data=data[start : start + size]))
 
 
-def _handlers(daemon: Daemon, pacer: Pacer) -> tuple[dict[str, Any], dict[str, Any]]:
-    unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+def _methods(daemon: Daemon, pacer: Pacer) -> dict[str, Work]:
+    """What each RPC does, by its name in the .proto files. The server does not start if one is missing."""
 
-    def action(kind: pb.Action.ValueType) -> Any:
-        async def act(scope: pb.Scope, _: Context) -> pb.StatusReply:
-            return pb.StatusReply(nodes=await daemon.call(kind, scope.all))
-
-        return _handler(unary, pb.Scope, act)
+    async def act(action: pb.Action.ValueType, scope: pb.Scope, _: Context) -> pb.StatusReply:
+        return pb.StatusReply(nodes=await daemon.call(action, scope.all))
 
     async def join(request: pb.JoinRequest, _: Context) -> pb.StatusReply:
         daemon.join(list(request.peers))
@@ -79,33 +89,29 @@ def _handlers(daemon: Daemon, pacer: Pacer) -> tuple[dict[str, Any], dict[str, A
         host = split_address(unquote(context.peer()).partition(":")[2])[0].removeprefix("::ffff:")
         await (await daemon.switchboard()).carry(Link(host), context.read, context.write)
 
-    control = {
-        "Status": action(pb.REPORT),
-        "Pause": action(pb.PAUSE),
-        "Resume": action(pb.RESUME),
-        "Stop": action(pb.STOP),
-        "Join": _handler(unary, pb.JoinRequest, join),
-        "Extend": _handler(unary, pb.ExtendRequest, extend),
-        "History": _handler(unary, pb.HistoryRequest, lambda *_: daemon.history()),
-        "Export": _handler(streaming, pb.ExportRequest, export),
+    return {
+        "Status": partial(act, pb.REPORT),
+        "Pause": partial(act, pb.PAUSE),
+        "Resume": partial(act, pb.RESUME),
+        "Stop": partial(act, pb.STOP),
+        "Join": join,
+        "Extend": extend,
+        "History": lambda *_: daemon.history(),
+        "Export": export,
+        "Link": link,
+        "FetchJob": fetch_job,
     }
-    peer = {
-        "Link": grpc.stream_stream_rpc_method_handler(link),  # as bytes: the switchboard counts and parses
-        "FetchJob": _handler(streaming, peer_pb2.FetchJobRequest, fetch_job),
-    }
-    return control, peer
 
 
 async def serve(
     daemon: Daemon, listen: str, certificates: Certificates, pacer: Pacer
 ) -> tuple[grpc.aio.Server, str, int]:
     """Start serving. Returns the server, its IP address and its port, which the system picks if given 0."""
-    handlers = map(grpc.method_handlers_generic_handler, _SERVICES, _handlers(daemon, pacer))
-    server = grpc.aio.server(
-        handlers=list(handlers), options=channels.SERVER_OPTIONS, maximum_concurrent_rpcs=2 * MAX_STREAMS
-    )
-    checks = health.aio.HealthServicer()
-    for name in _SERVICES:
+    server = grpc.aio.server(options=channels.SERVER_OPTIONS, maximum_concurrent_rpcs=2 * MAX_STREAMS)
+    checks, work = health.aio.HealthServicer(), _methods(daemon, pacer)
+    for name, service in _SERVICES.items():
+        handlers = {method.name: _handler(method, work[method.name]) for method in service.methods}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection((*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
