@@ -13,11 +13,13 @@ import time
 import tracemalloc
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from moniqua._util.arrays import Batch
 from moniqua._util.files import write_atomically
-from moniqua.gossip.progress import Progress
-from moniqua.node.autosave import Saver
+from moniqua.gossip.core import Gossip
+from moniqua.gossip.steps import Permit, Stepper
+from moniqua.node.autosave import Autosave
 from moniqua.training.trainer import Trainer
 from moniqua_cli.main import main
 
@@ -28,30 +30,36 @@ def afflict() -> None:
     tally = os.open(os.environ.get("FAULT_TALLY", os.devnull), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     steps = count(1)
 
-    def gradient(trainer: Trainer, batch: Batch) -> float:
+    def gradient(trainer: Trainer, batch: Batch, progress: float = 0) -> float:
         time.sleep(seconds)
         os.write(tally, b".")
         if (step := next(steps)) % every == 0 and step <= every * times:
             trainer.weights *= factor
-        return healthy(trainer, batch)
+        return healthy(trainer, batch, progress)
 
     Trainer.gradient = gradient
 
 
 def hold(limit: Path) -> None:
     """Unlike a pause, this leaves the node in its training state, as if its next step were very slow."""
-    free = Progress.may_step.fget
+    resume, free = Gossip.resume, Stepper.may_step
+    earlier = 0
 
-    def may_step(progress: Progress) -> bool:
+    def resumed(gossip: Gossip, *arguments: Any) -> None:
+        nonlocal earlier
+        resume(gossip, *arguments)
+        earlier = gossip.parts.census.steps
+
+    def may_step(stepper: Stepper, permit: Permit) -> bool:
         try:
-            return free(progress) and progress.steps < int(limit.read_bytes())
+            return free(stepper, permit) and earlier + stepper.taken < int(limit.read_bytes())
         except FileNotFoundError:
             return True
 
-    Progress.may_step = property(may_step)
+    Gossip.resume, Stepper.may_step = resumed, may_step
 
 
-async def trace(_: Saver) -> None:
+async def trace(*_: object) -> None:
     """Runs in place of the checkpoint timer, whose copy of the model would hide everything else."""
     tracemalloc.start()
     while True:
@@ -64,5 +72,5 @@ if __name__ == "__main__":
     if "FAULT_HOLD" in os.environ:
         hold(Path(os.environ["FAULT_HOLD"]))
     if "FAULT_TRACE" in os.environ:
-        Saver.run = trace
+        Autosave.run = trace
     main()

@@ -13,7 +13,7 @@ import click
 
 from moniqua._util.addresses import address_list
 from moniqua._util.files import write_atomically
-from moniqua.errors import MoniquaError
+from moniqua.errors import Code, MoniquaError
 from moniqua.store.folder import StateFolder
 from moniqua_cli.options import PATH, json_option, state_option
 from moniqua_cli.output import say, warn
@@ -138,11 +138,9 @@ def extend(daemon: Daemon, steps: int) -> None:
 
 
 def _confirm(verb: str, nodes: list["NodeStatus"]) -> None:
-    from moniqua.status import UNANSWERED
-
     say(f"{verb} {', '.join(node.name for node in nodes)}.")
-    for warning in nodes[0].warnings:
-        if UNANSWERED in warning:
+    for warning, code in zip(nodes[0].warnings, nodes[0].warning_codes, strict=False):
+        if code == Code.UNANSWERED:
             warn(warning)
 
 

@@ -1,12 +1,66 @@
-"""The error that users see."""
+"""Errors and warnings. Each has a code for programs to act on, and a text for people to read."""
+
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+
+class Code(StrEnum):
+    """What a warning or a closed link is about. The values appear in status and on the wire."""
+
+    OTHER = auto()
+    # A link could not be made, or has ended.
+    UNREACHABLE = auto()
+    WRONG_TOKEN = auto()
+    OTHER_JOB = auto()
+    OTHER_VERSION = auto()
+    PROTOCOL_BREACH = auto()
+    LINK_LOST = auto()
+    LINK_UNWANTED = auto()
+    LEAVING = auto()
+    UNANSWERED = auto()
+    # The job is not moving on, or did not end well.
+    WAITING = auto()
+    HOLDING = auto()
+    OTHERS_PAUSED = auto()
+    FINISHED_ALONE = auto()
+    DATA_UNUSED = auto()
+    PAST_THETA = auto()
+    # Something is wrong on this device.
+    DATA = auto()
+    PROVIDER = auto()
+    SKIPPED_STEPS = auto()
+    ROLLED_BACK = auto()
+    TRAINING_FAILED = auto()
+    CORRUPT_CHECKPOINT = auto()
+    NOT_SAVED = auto()
+    NOT_SCORED = auto()
+
+
+# A peer that gives one of these reasons is up, and trying again will not help.
+REFUSALS = frozenset({Code.WRONG_TOKEN, Code.OTHER_JOB, Code.OTHER_VERSION})
+
+
+class Problem(NamedTuple):
+    code: Code
+    text: str
 
 
 class MoniquaError(Exception):
     """Something that the user can put right. Its text names the cause and the fix."""
 
+    code = Code.OTHER
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.code, str(self))
+
 
 class PeerError(Exception):
-    """A peer's message broke the protocol. The link is dropped and the node carries on."""
+    """A peer's message cannot be accepted. The link is dropped and the node carries on."""
+
+    def __init__(self, fault: str, code: Code = Code.PROTOCOL_BREACH) -> None:
+        super().__init__(fault)
+        self.problem = Problem(code, f"the peer {fault}")
 
 
 class DataChangedError(MoniquaError):
@@ -20,6 +74,10 @@ class NotRunningError(MoniquaError):
 class UnreachableError(MoniquaError):
     """A daemon does not answer at its address."""
 
+    code = Code.UNREACHABLE
+
 
 class WrongTokenError(MoniquaError):
     """A daemon answers, but belongs to another fleet."""
+
+    code = Code.WRONG_TOKEN

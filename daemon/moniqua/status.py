@@ -1,6 +1,6 @@
 """A node's status and past, as plain typed values. The fields are those of control.proto."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from math import isfinite
 from typing import Any
 
@@ -11,7 +11,6 @@ from moniqua.v1 import control_pb2 as pb
 FORMAT = 1  # of these values as JSON. Fields may be added; it rises when one goes or changes its meaning
 STATES = ("joining", "training", "paused", "settling", "done", "failed")
 BUSY_STATES = ("training", "settling")
-UNANSWERED = "did not answer"  # in the warning of a command that some of the fleet missed
 
 
 @dataclass(frozen=True)
@@ -49,12 +48,13 @@ class NodeStatus:
     transfer_share: float | None
     peers: list[PeerStatus]
     warnings: list[str]
+    warning_codes: list[str] = field(default_factory=list)  # There is one `errors.Code` for each warning.
 
     @classmethod
     def of(cls, message: pb.NodeStatus) -> "NodeStatus":
         peers = [PeerStatus(**_values(PeerStatus, peer)) for peer in message.peers]
         values = _values(cls, message)
-        values.update(peers=peers, warnings=list(message.warnings))
+        values.update(peers=peers, warnings=list(message.warnings), warning_codes=list(message.warning_codes))
         return cls(**values)
 
     @property
@@ -86,7 +86,7 @@ def step_of_total(node: NodeStatus) -> str:
 
 
 def _values(kind: type[NodeStatus | PeerStatus | HistoryRow], message: Message) -> dict[str, Any]:
-    values = {field.name: getattr(message, field.name) for field in fields(kind)}
+    values = {each.name: getattr(message, each.name) for each in fields(kind)}
     for name, value in values.items():
         if name == "id":  # JavaScript's numbers cannot hold 64 bits
             values[name] = f"{value:016x}"

@@ -5,10 +5,11 @@ import pytest
 from safetensors import SafetensorError
 
 from moniqua.errors import MoniquaError
+from moniqua.gossip.checkpoint import Checkpoint, Metadata
 from moniqua.store import checkpoints as module
-from moniqua.store.checkpoints import Checkpoint, Checkpoints, Facts
+from moniqua.store.checkpoints import Checkpoints
 
-FACTS = Facts(
+METADATA = Metadata(
     job="job",
     total=9,
     start=0,
@@ -21,7 +22,9 @@ FACTS = Facts(
 
 
 def make(value):
-    return Checkpoint(np.full(20, value, np.float32), {"velocity": np.ones(20, np.float32)}, b"roster", FACTS)
+    return Checkpoint(
+        np.full(20, value, np.float32), {"velocity": np.ones(20, np.float32)}, b"roster", METADATA
+    )
 
 
 @pytest.fixture
@@ -35,7 +38,7 @@ def store(tmp_path):
 def test_the_last_two_are_kept_private(store, tmp_path):
     assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o600, 0o600]
     loaded = Checkpoints(tmp_path).load("job")
-    assert (loaded.weights[0], loaded.roster, loaded.facts) == (3, b"roster", FACTS)
+    assert (loaded.weights[0], loaded.roster, loaded.metadata) == (3, b"roster", METADATA)
     assert loaded.optimizer["velocity"].sum() == 20
 
 
@@ -48,7 +51,7 @@ def test_no_flipped_bit_or_cut_gives_wrong_weights_or_an_error(store, tmp_path):
             newest.write_bytes(damaged)
             loaded = store.load("job")
             assert (loaded.weights == (2 if store.damaged else 3)).all()
-            assert (loaded.facts, loaded.roster) == (FACTS, b"roster")
+            assert (loaded.metadata, loaded.roster) == (METADATA, b"roster")
 
 
 def test_saving_after_a_fallback_keeps_the_good_one(store, tmp_path):

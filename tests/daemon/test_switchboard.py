@@ -1,32 +1,37 @@
 """The transport's own limits, with a stand-in for the protocol."""
 
 import asyncio
-from types import SimpleNamespace
 
 from moniqua.gossip.link import Link
+from moniqua.gossip.outputs import HangUp, Send
 from moniqua.transport import switchboard
 from moniqua.transport.pacer import Pacer
-from moniqua.v1.peer_pb2 import Frame, Turn
 
 
 class Echo:
-    """Answers every frame with one of `size` bytes."""
-
-    progress = SimpleNamespace(steps=0)
+    """Is both the core and its thread, and answers every frame with one of `size` bytes."""
 
     def __init__(self, size):
-        self.size, self.received = size, 0
+        self.size, self.received, self.closed = size, 0, None
+        self.board = switchboard.Switchboard(self, None, Pacer(None))
+
+    def post(self, work):
+        return work(self, 0)
+
+    async def ask(self, work):
+        return self.post(work)
 
     def connected(self, link, now):
         pass
 
-    def receive(self, link, frame, now):
-        if not link.closed:
+    def receive(self, link, message, now):
+        if not self.closed:
             self.received += 1
-            link.outbox.append(Frame(turn=Turn(codes=bytes(self.size))))
+            self.board.carry_out(Send(link, [bytes(self.size)]))
 
-    def close(self, link, reason, now, down=False):
-        link.closed = link.closed or reason
+    def disconnected(self, link, why, now):
+        self.closed = self.closed or why
+        self.board.carry_out(HangUp(link))
 
 
 def flood(member):
@@ -39,9 +44,8 @@ def flood(member):
     async def write(_):
         await asyncio.Event().wait()
 
-    link, board = Link("127.0.0.1"), switchboard.Switchboard(member, None, Pacer(None), lambda: None)
-    asyncio.run(asyncio.wait_for(board.carry(link, read, write), 60))
-    return link.closed
+    asyncio.run(asyncio.wait_for(member.board.carry(Link("127.0.0.1"), read, write), 60))
+    return member.closed.text
 
 
 def test_a_peer_that_does_not_read_is_dropped_at_the_limit():

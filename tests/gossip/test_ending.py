@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from gossip.network import Network
-from moniqua.gossip.membership.roster import Phase
 from moniqua.gossip.mixing.policy import TOLERANCE
+from moniqua.gossip.phases import Phase
 from moniqua.v1.peer_pb2 import Frame
 
 
@@ -29,7 +29,7 @@ def test_settling_keeps_the_average_and_takes_no_steps():
     net = Network(total=90)
     nodes = net.fleet(4)
     net.reach(90)
-    net.wait(lambda: not any(link.exchanges for node in nodes for link in node.member.links))
+    net.wait(lambda: not any(node.exchanging for node in nodes))
     mean, taken = np.mean([node.weights for node in nodes], axis=0), [node.taken for node in nodes]
     net.finish()
     np.testing.assert_allclose(np.mean([node.weights for node in nodes], axis=0), mean, atol=1e-5)
@@ -74,23 +74,23 @@ def test_a_finished_node_that_restarts_alone_is_still_done():
     first.kill()
     last.save()
     last.kill()
-    last.start().member.standing.finished = True
+    last.start()
     net.finish(within=1)
-    assert not last.member.standing.finished_alone
+    assert not last.parts.lifecycle.finished_alone
 
 
 @pytest.mark.parametrize("asleep", [False, True])
 def test_extend_reaches_everyone(asleep):
     net, nodes = finished()
-    steps, taken = nodes[0].progress.fleet_steps, [node.taken for node in nodes]
+    steps, taken = nodes[0].census.fleet_steps, [node.taken for node in nodes]
     nodes[2].frozen = asleep
     net.run(15 * asleep)
-    nodes[0].member.standing.extend_to(steps + 200, steps)
+    nodes[0].census.extend_to(steps + 200, steps)
     net.run(1)
     nodes[2].thaw()
     net.reach(steps + 200)
     net.finish()
-    assert all((node.progress.start, node.progress.total) == (steps, steps + 200) for node in nodes)
+    assert all((node.census.start, node.census.total) == (steps, steps + 200) for node in nodes)
     assert all(node.taken > before for node, before in zip(nodes, taken, strict=True))
 
 
@@ -98,10 +98,10 @@ def test_a_paused_node_mixes_and_ends_with_the_rest():
     net = Network(total=200)
     paused, *_ = net.fleet(3)
     net.reach(30)
-    paused.member.standing.paused = True
+    paused.pause()
     net.wait(lambda: paused.phase is Phase.PAUSED)
-    taken, exchanges = paused.taken, paused.member.mixer.completed
+    taken, exchanges = paused.taken, paused.exchanges
     net.reach(180)
-    assert paused.member.mixer.completed > exchanges
+    assert paused.exchanges > exchanges
     net.finish()
     assert paused.taken == taken and net.spread() < TOLERANCE

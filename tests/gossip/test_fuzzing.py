@@ -7,10 +7,12 @@ import pytest
 from google.protobuf.message import DecodeError, Message
 
 from gossip.network import Network
-from moniqua.gossip.core import PROTOCOL
+from moniqua.errors import Code
 from moniqua.gossip.link import Link
+from moniqua.gossip.membership.greetings import PROTOCOL
 from moniqua.gossip.membership.overlay import MAX_CONTACTS
-from moniqua.gossip.membership.roster import MAX_NODES, MAX_STEPS, RECORD, Phase
+from moniqua.gossip.membership.roster import MAX_NODES, MAX_STEPS, RECORD
+from moniqua.gossip.phases import Phase
 from moniqua.v1.peer_pb2 import Answer, Beat, Call, Contact, Frame, Hello, News, Terms, Turn
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -139,25 +141,34 @@ BAD_SEQUELS = {
 @pytest.mark.parametrize("name", [*BAD_OPENINGS, *BAD_SEQUELS])
 def test_a_frame_outside_the_protocol_closes_the_link(name):
     net = Network(total=10**4)
-    member, link = net.add("a").start().member, Link("peer")
-    member.connected(link, 0)
+    node, link = net.add("a").start(), Link("peer")
+    node.gossip.connected(link, 0)
     if name in BAD_SEQUELS:
-        member.receive(link, greeting(), 0)
+        node.hear(link, greeting())
         assert not link.closed
-    member.receive(link, {**BAD_OPENINGS, **BAD_SEQUELS}[name], 0)
-    assert link.closed.startswith("the peer") and link.outbox[-1].bye.reason == link.closed
-    assert not (member.links or member.donor or member.torn) and member.progress.total == net.total
-    assert (member.model.weights == net.first).all()
+    node.hear(link, {**BAD_OPENINGS, **BAD_SEQUELS}[name])
+    bye = Frame.FromString(link.take_messages(0)[-1]).bye
+    assert link.closed.text.startswith("the peer") and (bye.code, bye.reason) == link.closed
+    assert not (node.links or node.gossip.neighbours.copying) and node.census.total == net.total
+    assert (node.weights == net.first).all()
+
+
+@pytest.mark.parametrize(("version", "side"), [(PROTOCOL - 1, "the peer"), (PROTOCOL + 1, "this device")])
+def test_a_peer_of_another_version_is_told_apart_and_the_older_side_is_named(version, side):
+    node, link = Network().add("a", "b").start(), Link("b", dialled="b:7450")
+    node.gossip.connected(link, 0)
+    node.hear(link, greeting(version=version))
+    (warning,) = [warning for warning in node.warnings if warning.code is Code.OTHER_VERSION]
+    assert warning.text.startswith("b:7450") and warning.text.endswith(f"Upgrade Moniqua on {side}.")
 
 
 def test_answers_to_one_call_are_bounded():
-    member, link = Network().add("a").start().member, Link("peer")
-    member.connected(link, 0)
-    member.receive(link, greeting(), 0)
-    member.calls.receive(Call(id=1), None, 0)
-    for node in range(2 * MAX_NODES):
-        member.calls.answer(Answer(id=1, status={"id": node}))
-    assert len(member.calls.answers[1]) == MAX_NODES
+    node = Network().add("a").start()
+    node.gossip.call(Call(id=1), 0)
+    for other in range(2 * MAX_NODES):
+        node.gossip.answer(Answer(id=1, status={"id": other}))
+    node.advance()
+    assert len(node.answers) == MAX_NODES
 
 
 @pytest.mark.parametrize("value", [np.nan, 1e9, 3e38])
@@ -165,8 +176,8 @@ def test_a_neighbour_whose_weights_explode_harms_nobody(value):
     net = Network(total=10**4)
     *healthy, sick = net.fleet(3)
     net.reach(30)
-    sick.samples = sick.progress.samples = 0
-    net.wait(lambda: not sick.progress.running)
+    sick.gossip.data_changed(0)
+    net.run(0.5)
     sick.weights[:] = value
     with np.errstate(all="ignore"):
         net.run(5)

@@ -5,9 +5,10 @@ from itertools import permutations
 import pytest
 
 from gossip.network import Network, address
+from moniqua.errors import Code
 from moniqua.gossip.membership.overlay import MAX_LINKS
-from moniqua.gossip.membership.roster import Phase
 from moniqua.gossip.mixing.policy import TOLERANCE
+from moniqua.gossip.phases import Phase
 from moniqua.v1.control_pb2 import Action
 from moniqua.v1.peer_pb2 import Call, Frame, Refusal
 
@@ -33,9 +34,9 @@ def test_all_start_at_once_from_one_list(settings):
     net.run(1)
     assert net.spread() < TOLERANCE
     for node in nodes:
-        assert sorted(link.name for link in node.member.links) == sorted(set("abcd") - {node.name})
-        assert node.progress.fleet_steps == sum(other.taken for other in nodes) < 1.1 * net.total
-        assert node.member.standing.roster.id == node.id
+        assert sorted(link.peer.name for link in node.links) == sorted(set("abcd") - {node.name})
+        assert node.census.fleet_steps == sum(other.taken for other in nodes) < 1.1 * net.total
+        assert node.census.id == node.id
 
 
 def test_a_node_joins_within_ten_seconds_of_a_listed_peer_appearing():
@@ -43,7 +44,7 @@ def test_a_node_joins_within_ten_seconds_of_a_listed_peer_appearing():
     early, late = net.add("a", "b", "nowhere").start(), net.add("b")
     net.run(300)
     assert early.phase is Phase.JOINING
-    assert early.member.overlay.targets[address("b")].problem
+    assert early.parts.overlay.targets[address("b")].problem
     late.start()
     net.wait(lambda: early.neighbours == {"b"}, within=10)
 
@@ -60,8 +61,8 @@ def test_a_node_dials_its_own_address_once():
     net = Network()
     node = net.add("a", "a").start()
     net.run(60)
-    assert (net.dials, node.member.links, node.member.lost) == (1, [], {})
-    assert node.member.standing.roster.id == node.id
+    assert (net.dials, node.links, node.lost) == (1, [], {})
+    assert node.census.id == node.id
 
 
 def test_the_first_node_is_not_special():
@@ -80,7 +81,7 @@ def test_two_nodes_that_dial_each_other_at_once_keep_one_link(seed):
     a, b = net.add("a", "b").start(), net.add("b", "a").start()
     net.run(4)
     assert net.dials == 2
-    (link,), (other,) = a.member.links, b.member.links
+    (link,), (other,) = a.links, b.links
     assert a.ends[link].far.link is other
 
 
@@ -98,12 +99,11 @@ def test_of_two_invitations_that_cross_one_goes_ahead(rank):
 
     net.tap = tap
     for node in nodes:
-        node.progress.taken += 1
-        node.member.advance(node.now)
-        assert node.member.links[0].exchanges
-        node.flush()
+        node.census.count_own_step(1, kept=True)
+        node.advance()
+        assert node.exchanging
     net.run(1)
-    assert [node.member.mixer.completed for node in nodes] == [1, 1]
+    assert [node.exchanges for node in nodes] == [1, 1]
     assert refusals == [Refusal.BUSY]
 
 
@@ -112,7 +112,7 @@ def test_a_peer_with_another_job_is_turned_away():
     net.fleet(2)
     stranger = net.add("x", "n0", job="other").start()
     net.run(20)
-    assert "another job" in stranger.member.overlay.targets[address("n0")].problem
+    assert Code.OTHER_JOB in [warning.code for warning in stranger.warnings]
     assert not stranger.taken and (stranger.weights == net.first).all()
     assert net.nodes["n0"].phase is Phase.DONE
 
@@ -132,10 +132,10 @@ def test_nodes_that_only_dial_train_through_a_relay_and_take_its_calls():
     net.reach(50)
 
     def call(number, action):
-        nodes[0].member.calls.receive(Call(id=number, action=action), None, nodes[0].now)
-        nodes[0].flush()
+        nodes[0].gossip.call(Call(id=number, action=action), nodes[0].now)
+        nodes[0].advance()
         net.run(1)
-        return sorted(status.name for status in nodes[0].member.calls.answers[number])
+        return sorted(answer.status.name for answer in nodes[0].answers if answer.id == number)
 
     assert call(1, Action.PAUSE) == ["a", "b", "c", "relay"]
     assert {node.phase for node in net.living} == {Phase.PAUSED}
@@ -151,7 +151,7 @@ def test_a_crowded_node_keeps_neighbours_that_have_nobody_else():
     for i in range(MAX_LINKS + 4):
         net.add(f"n{i}", "hub", dial_only=True).start()
     net.run(3)
-    links = list(hub.member.links)
+    links = list(hub.links)
     net.run(15)
     assert len(hub.neighbours) == MAX_LINKS + 4
     assert all(not link.closed for link in links if link.id)
@@ -191,4 +191,4 @@ def test_links_are_bounded_and_come_to_rest():
     dials = net.dials
     net.run(10)
     assert net.connected() and net.dials == dials
-    assert max(len(node.member.links) for node in nodes) <= MAX_LINKS
+    assert max(len(node.links) for node in nodes) <= MAX_LINKS

@@ -5,8 +5,9 @@ import pytest
 
 from gossip.network import Network
 from moniqua.gossip.membership.lineage import Verdict, judge
-from moniqua.gossip.membership.roster import RECORD, Phase, Roster
+from moniqua.gossip.membership.roster import RECORD, Roster
 from moniqua.gossip.mixing.policy import TOLERANCE
+from moniqua.gossip.phases import Phase
 from moniqua.v1.peer_pb2 import Frame, Hello, News
 
 LARGE = (128, 256)  # several windows to a copy
@@ -18,7 +19,7 @@ def distance(one, other):
 
 def pause(net, nodes):
     for node in nodes:
-        node.member.standing.paused = True
+        node.pause()
     net.run(5)
 
 
@@ -35,14 +36,14 @@ def test_a_joiner_adopts_and_the_fleet_does_not_move(kind):
     pause(net, fleet)
     before = [node.weights.copy() for node in fleet]
     joiner.thaw() if kind == "asleep" else joiner.start()
-    net.wait(lambda: joiner.member.standing.adoptions, within=10)
+    net.wait(lambda: joiner.adoptions, within=10)
     assert all((node.weights == weights).all() for node, weights in zip(fleet, before, strict=True))
     assert min(distance(joiner.weights, weights) for weights in before) < 0.03 * distance(
         before[0], net.first
     )
-    assert joiner.progress.fleet_steps == fleet[0].progress.fleet_steps
+    assert joiner.census.fleet_steps == fleet[0].census.fleet_steps
     net.wait(lambda: len(joiner.neighbours) == 3, within=15)
-    assert [node.member.standing.adoptions for node in (*fleet, joiner)] == [0, 0, 0, 1]
+    assert [node.adoptions for node in (*fleet, joiner)] == [0, 0, 0, 1]
 
 
 @pytest.mark.parametrize("half_way", [False, True])
@@ -51,26 +52,27 @@ def test_a_joiner_whose_donor_dies_finds_another(half_way):
     fleet = net.fleet(3)
     net.finish()
     joiner = net.add("late", "n0", "n1").start()
-    net.wait(lambda: joiner.member.donor and (joiner.weights[0] != net.first[0]) == half_way)
-    donor = net.nodes[joiner.member.donor.name]
-    net.cut(joiner, joiner.member.donor)
+    net.wait(lambda: joiner.donor and (joiner.weights[0] != net.first[0]) == half_way)
+    donor = net.nodes[joiner.donor.peer.name]
+    net.cut(joiner, joiner.donor)
     donor.kill()
+    net.run(0)
     assert joiner.rollbacks == half_way  # untouched weights need no rollback
     assert (joiner.weights == net.first).all()
     net.finish(within=15)
-    assert joiner.progress.fleet_steps == fleet[2].progress.fleet_steps and net.spread() < TOLERANCE
+    assert joiner.census.fleet_steps == fleet[2].census.fleet_steps and net.spread() < TOLERANCE
 
 
 def test_a_failed_node_gives_its_weights_and_holds_nobody_up():
     net = Network(total=200)
     failed, *_ = net.fleet(3)
     net.reach(100)
-    failed.member.standing.failed = True
+    failed.fail()
     net.run(1)
     kept = failed.weights.copy()
     joiner = net.add("late", "n0").start()
     net.wait(lambda: all(node.phase is Phase.DONE for node in net.living if node is not failed))
-    assert joiner.member.standing.adoptions and (failed.weights == kept).all()
+    assert joiner.adoptions and (failed.weights == kept).all()
 
 
 def test_a_donor_that_only_beats_is_given_up():
@@ -80,10 +82,10 @@ def test_a_donor_that_only_beats_is_given_up():
     joiner = net.add("late", "n0").start()
 
     def tap(end, data):
-        return b"" if end.node.name == "n0" and Frame.FromString(data).HasField("turn") else data
+        return b"" if end.host.name == "n0" and Frame.FromString(data).HasField("turn") else data
 
     net.tap = tap
-    net.wait(lambda: joiner.member.standing.adoptions, within=120)
+    net.wait(lambda: joiner.adoptions, within=120)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -93,16 +95,16 @@ def test_restarts_never_count_a_step_twice(seed):
     ids = [node.id for node in nodes]
     for turn in range(12):
         net.run(net.rng.uniform(0.2, 1.5))
-        if not (saver := net.rng.choice(nodes)).member.donor:
+        if not (saver := net.rng.choice(nodes)).donor:
             saver.save()
         for node in nodes if turn == 6 else [net.rng.choice(nodes)]:
-            assert node.progress.steps <= node.taken
-            assert node.progress.fleet_steps <= sum(other.taken for other in nodes)
+            assert node.census.steps <= node.taken
+            assert node.census.fleet_steps <= sum(other.taken for other in nodes)
             node.kill()
             node.start()
     net.finish()
-    assert net.total <= nodes[0].progress.fleet_steps <= sum(node.taken for node in nodes)
-    assert [node.member.standing.roster.id for node in nodes] == ids
+    assert net.total <= nodes[0].census.fleet_steps <= sum(node.taken for node in nodes)
+    assert [node.census.id for node in nodes] == ids
 
 
 def test_records_of_an_earlier_life_are_not_taken_for_a_clone():
@@ -122,9 +124,9 @@ def test_a_cloned_id_is_replaced(peer):
     clone = net.add("clone", peer)
     clone.id, clone.checkpoint = nodes[1].id, nodes[1].checkpoint
     clone.start()
-    net.wait(lambda: len({node.member.standing.roster.id for node in net.living}) == 4, within=30)
+    net.wait(lambda: len({node.census.id for node in net.living}) == 4, within=30)
     net.finish()
-    assert clone.progress.fleet_steps <= sum(node.taken for node in net.living)
+    assert clone.census.fleet_steps <= sum(node.taken for node in net.living)
     net.wait(net.connected, within=5)  # a new id closes a node's links
     assert net.spread() < TOLERANCE
 
@@ -144,8 +146,8 @@ def test_halves_of_a_short_split_average_and_keep_all_their_steps():
     net.heal()
     net.wait(net.connected, within=15)
     pause(net, net.living)
-    assert not any(node.member.standing.adoptions for node in net.living)
-    assert smaller[0].progress.fleet_steps == sum(node.taken for node in larger + smaller)
+    assert not any(node.adoptions for node in net.living)
+    assert smaller[0].census.fleet_steps == sum(node.taken for node in larger + smaller)
     assert net.spread() < TOLERANCE
 
 
@@ -156,8 +158,8 @@ def test_after_a_long_split_the_half_with_fewer_steps_adopts(topology):
     net.heal()
     net.wait(net.connected, within=30)
     net.finish()
-    assert not any(node.member.standing.adoptions for node in larger)
-    assert all(node.member.standing.adoptions for node in smaller)
+    assert not any(node.adoptions for node in larger)
+    assert all(node.adoptions for node in smaller)
     assert net.spread() < 2 * TOLERANCE
 
 
@@ -172,7 +174,7 @@ def test_halves_that_both_finished_end_with_the_model_of_one(seed):
     mean = np.mean([node.weights for node in net.living], axis=0)
     assert min(distance(mean, model) for model in models) < 0.3 * distance(*models)
     assert net.spread() < TOLERANCE
-    assert all(node.progress.fleet_steps < 1.1 * net.total for node in net.living)
+    assert all(node.census.fleet_steps < 1.1 * net.total for node in net.living)
 
 
 def hello(node, steps, age=100):

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from gossip.network import Network
-from moniqua.gossip.membership.roster import Phase
 from moniqua.gossip.mixing.policy import TOLERANCE
+from moniqua.gossip.phases import Phase
 
 YEAR = 365 * 86400.0
 
 
 def links_of(net):
-    return [link for node in net.living for link in node.member.links]
+    return [link for node in net.living for link in node.links]
 
 
 def test_an_idle_hour_drops_nobody_and_sends_only_beats_and_news():
@@ -19,7 +19,9 @@ def test_an_idle_hour_drops_nobody_and_sends_only_beats_and_news():
     nodes = net.fleet(2)
     net.finish()
     net.run(1)
-    net.tick, links, sent = 2, links_of(net), [node.sent.copy() for node in nodes]
+    links, sent = links_of(net), [node.sent.copy() for node in nodes]
+    for node in nodes:
+        node.setup.tick_seconds = 2
     net.run(3600)
     assert links_of(net) == links
     for node, before in zip(nodes, sent, strict=True):
@@ -42,7 +44,7 @@ def test_no_live_peer_is_dropped(conditions):
     net = Network(**{"total": 150, **conditions})
     nodes = net.fleet(3)
     net.finish(within=600)
-    assert not any(node.member.lost or node.member.standing.adoptions for node in nodes)
+    assert not any(node.lost or node.adoptions for node in nodes)
     assert all(node.taken for node in nodes) and net.spread() < TOLERANCE
 
 
@@ -53,7 +55,7 @@ def test_clocks_may_be_years_apart():
     links = links_of(net)
     net.run(40)
     assert links_of(net) == links
-    assert all(len(node.member.standing.alive_ids) == 3 and node.taken for node in nodes)
+    assert all(len(node.census.alive_ids) == 3 and node.taken for node in nodes)
 
 
 @pytest.mark.parametrize("fault", ["frozen", "unplugged", "killed"])
@@ -61,7 +63,7 @@ def test_a_peer_lost_mid_exchange_is_marked_down_and_the_job_finishes(fault):
     net = Network(total=620)
     *others, victim = net.fleet(4)
     net.reach(80)
-    net.wait(lambda: any(link.exchanges for link in victim.member.links))
+    net.wait(lambda: victim.exchanging)
     began, taken = net.now, sum(node.taken for node in others)
     victim.frozen = fault == "frozen"
     if fault == "unplugged":
@@ -69,8 +71,8 @@ def test_a_peer_lost_mid_exchange_is_marked_down_and_the_job_finishes(fault):
     elif fault == "killed":
         victim.kill()
     net.run(15)
-    assert all(victim.id in node.member.lost for node in others)
-    assert all(victim.id not in node.member.standing.alive_ids for node in others)
+    assert all(victim.id in node.lost for node in others)
+    assert all(victim.id not in node.census.alive_ids for node in others)
     assert sum(node.taken for node in others) - taken >= 0.9 * 3 * (net.now - began) / net.step
     net.wait(lambda: all(node.phase is Phase.DONE for node in others), within=15)
     assert net.spread(others) < TOLERANCE
@@ -96,9 +98,9 @@ def test_a_lone_node_holds_until_a_peer_is_back():
     net.reach(50)
     other.save()
     other.frozen = True
-    taken, patience = lone.taken, lone.member.policy.patience()
+    taken, patience = lone.taken, lone.strategy.policy.patience()
     net.run(60)
-    assert lone.taken - taken <= 2 * patience and lone.progress.held
+    assert lone.taken - taken <= 2 * patience and lone.held
     other.kill()
     other.start()
     taken = lone.taken
@@ -109,7 +111,7 @@ def test_a_job_for_one_node_needs_no_peer():
     net = Network(total=100, min_nodes=1)
     (node,) = net.fleet(1)
     net.finish(within=12)
-    assert node.taken == 100 and not node.member.standing.finished_alone
+    assert node.taken == 100 and not node.parts.lifecycle.finished_alone
 
 
 def test_beats_keep_their_pace_on_a_long_round_trip():
@@ -143,13 +145,13 @@ def test_a_fleet_outlasts_random_faults(seed):
         elif fault == 2 and node.ends:
             net.cut(node, net.rng.choice(list(node.ends)))
         elif fault == 3:
-            net.heal() if node.side else net.split([node])
-        elif not node.member.donor:
+            net.heal() if net.rng.random() < 0.5 else net.split([node])
+        elif not node.donor:
             node.save()
     for node in nodes:
         node.thaw() if node.up else node.start()
     net.heal()
     net.wait(lambda: all(node.phase is Phase.DONE for node in nodes) and net.connected(), within=120)
     assert net.spread() < 2 * TOLERANCE and all(np.isfinite(node.weights).all() for node in nodes)
-    assert net.total <= nodes[0].progress.fleet_steps <= sum(node.taken for node in nodes)
-    assert all(node.member.standing.roster.id == node.id for node in nodes)
+    assert net.total <= nodes[0].census.fleet_steps <= sum(node.taken for node in nodes)
+    assert all(node.census.id == node.id for node in nodes)

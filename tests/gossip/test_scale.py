@@ -38,8 +38,8 @@ def test_weights_agree_in_logarithmic_rounds(size):
 
     for node in net.living:
         node.weights[:] += 1 + APART * node.noise.standard_normal(net.first.size, np.float32)
-        node.member.beats.announce(node.now)
-        node.flush()
+        node.parts.beats.announce(node.now)
+        node.advance()
     began, before = net.now, net.spread()
     for _ in range(2):
         net.run(0.5)
@@ -51,7 +51,7 @@ def test_weights_agree_in_logarithmic_rounds(size):
     while not agreed() and net.now - began < 60:
         net.run(0.5)
 
-    rounds = np.array([node.member.mixer.completed for node in net.living])
+    rounds = np.array([node.exchanges for node in net.living])
     models = np.array([node.sent["turn"] for node in net.living]) / net.first.nbytes
     links = np.array([len(node.neighbours) for node in net.living])
     print(f"\n{size} nodes, {len(net.living)} left; {depth} hops deep at {formed:.0f} s")

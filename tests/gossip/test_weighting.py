@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from gossip.network import Network
-from moniqua.gossip.progress import MAX_SCALE, Progress, Weighting
+from moniqua.gossip.mixing.strategy import MAX_SCALE
+from moniqua.gossip.mixing.weighting import Weighting
 
 
 @pytest.mark.parametrize(
@@ -12,11 +13,10 @@ from moniqua.gossip.progress import MAX_SCALE, Progress, Weighting
     [(3, 0.25, 1), (9, 0.25, 2.5), (1, 0.25, 0.5), (3, 0.5, 2), (0, 1, 1), (50, 0.5, MAX_SCALE)],
 )
 def test_the_scale_is_data_share_over_step_share(others_a_step, data_share, scale):
-    weighting = Weighting()
-    scales = [
-        weighting.scale(Progress(0, others=others_a_step * step, data_share=data_share))
-        for step in range(1000)
-    ]
+    weighting, scales = Weighting(), []
+    for step in range(1000):
+        weighting.count_step(others_a_step * step, data_share)
+        scales.append(weighting.scale)
     assert scales[0] == pytest.approx(1, abs=0.05) and scales[-1] == pytest.approx(scale, rel=0.01)
 
 

@@ -25,7 +25,7 @@ def fleet(steps, noise=0.0, skew=0.0, seed=0, **settings):
 
 
 def trained(node):
-    return node.weights[: node.member.model.trained].astype(np.float64)
+    return node.weights[: node.parts.weights.trained].astype(np.float64)
 
 
 def run(net):
@@ -34,7 +34,7 @@ def run(net):
     net.on_step = lambda node, gradient: last.update({node.name: trained(node)})
     net.start()
     net.reach(net.total, within=600)
-    assert not any(node.member.mixer.mismatches for node in net.living)  # theta held, as the theorems assume
+    assert not any(node.parts.broker.mismatches for node in net.living)  # theta held, as the theorems assume
     return np.array([last[name] for name in net.nodes])
 
 
@@ -132,7 +132,7 @@ def test_theorem_4_our_d2_is_the_recursion_of_algorithm_1_step_by_step():
     net, steps = unlike(40, algorithm="d2", codec="float32"), 40
     net.noise, seen = 0.3, {name: [] for name in net.nodes}
     net.on_step = lambda node, gradient: seen[node.name].append(
-        (trained(node), gradient[: trained(node).size])
+        (trained(node), gradient[: trained(node).size].copy())
     )
     net.start()
     net.reach(net.total)
@@ -158,7 +158,8 @@ def test_theorem_4_our_d2_is_the_recursion_of_algorithm_1_step_by_step():
 def test_refused_settings_diverge_where_their_nearest_allowed_ones_do_not(allowed, refused):
     def growth(**changes):
         net, sizes = unlike(10**6, **allowed), []
-        net.settings = net.settings.model_copy(update=changes)  # which skips the refusal
+        for node in net.nodes.values():
+            node.setup.settings = net.settings.model_copy(update=changes)  # This skips the refusal.
         net.learning_rate = 0.002  # so that gradients do little to damp noise, as along a flat valley
         net.on_step = lambda node, gradient: sizes.append(np.mean(gradient**2))
         net.start()

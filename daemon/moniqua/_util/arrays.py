@@ -46,3 +46,7 @@ class Tensor:
 
 # In buffer order, with no gaps: trained tensors first, then running statistics.
 Layout = tuple[Tensor, ...]
+
+
+def trained_size(layout: Layout) -> int:
+    return sum(tensor.size for tensor in layout if tensor.trained)

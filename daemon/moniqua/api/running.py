@@ -6,7 +6,6 @@ stays free to run any loop that it has, as a notebook's does.
 
 import asyncio
 import threading
-import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -26,8 +25,7 @@ from moniqua.transport.calling import Caller
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.02
-_LAST_STEP_SECONDS = 10.0  # that a stop waits for the training thread, which a batch source may block
+_LAST_STEP_SECONDS = 10.0  # A stop waits this long for the training thread, which a batch source may block.
 _starting = threading.Lock()
 _alive: set["RunningNode"] = set()
 
@@ -48,7 +46,7 @@ class RunningNode(Client):
         try:
             _submit(self._started(self._node)).result()
             super().__init__(self._state.address(), self._state.token)
-        except NotRunningError:  # it has ended already, and `_end` raises if that was a failure
+        except NotRunningError:  # It has ended already, and `_end` raises if that was a failure.
             self._end()
             super().__init__(self._last.address, self._state.token)
         except BaseException:
@@ -78,20 +76,24 @@ class RunningNode(Client):
 
         Raises MoniquaError if it fails or is stopped first, and TimeoutError after `timeout` seconds.
         """
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not (status := _submit(self._outcome()).result()):
-            if deadline is not None and time.monotonic() > deadline:
-                node = self.status()
-                where = f"{node.name} is {node.state}, at {step_of_total(node)}."
-                raise TimeoutError(" ".join([where, *node.warnings]))
-            time.sleep(_POLL_SECONDS)
-        return status
+        waiting = _submit(self._outcome())
+        try:
+            return waiting.result(timeout)
+        except TimeoutError:
+            node = self.status()
+            where = f"{node.name} is {node.state}, at {step_of_total(node)}."
+            raise TimeoutError(" ".join([where, *node.warnings])) from None
+        except Exception:
+            self._error_told = True
+            raise
+        finally:
+            waiting.cancel()
 
     def stop(self, everyone: bool = False) -> list[NodeStatus]:
         """Returns once the node has saved. Raises any failure that `wait` has not raised already."""
         try:
             others = super().stop(everyone)[1:] if everyone and self.running else []
-            if others:  # it ends by itself, once it has passed the command on
+            if others:  # It ends by itself, once it has passed the command on.
                 self._life.exception()
         finally:
             super().close()
@@ -102,7 +104,7 @@ class RunningNode(Client):
         self.stop()
 
     def _line(self) -> Caller:
-        if not self.running:  # another node may have its port by now
+        if not self.running:  # Another node may have its port by now.
             raise NotRunningError(f"{self._last.name} has stopped. Start it again with the same state.")
         return super()._line()
 
@@ -123,45 +125,42 @@ class RunningNode(Client):
         finally:
             self._last = node.status()
             # An exit in mid-step would unload ONNX Runtime under the thread's feet.
-            if node.replica and (worker := node.replica.worker) and worker.is_alive():
-                await in_thread(lambda: worker.join(_LAST_STEP_SECONDS))
-            self._node = None  # frees the model and the data
+            if node.session and (training := node.session.parts.training) and training.is_alive():
+                await in_thread(lambda: training.join(_LAST_STEP_SECONDS))
+            self._node = None  # This frees the model and the data.
             _alive.discard(self)
 
     async def _started(self, node: Node) -> None:
         """A job that must come from a peer may be long on its way, so that is not waited for."""
         fetches = self._options.peers and not self._options.job
-        life = asyncio.wrap_future(self._life)
-        life.add_done_callback(lambda _: life.exception())  # `_end` reports it
-        await first_of(node.listening.wait() if fetches else node.switchboard(), asyncio.wait([life]))
-        if life.done():
+        if await first_of(node.listening.wait() if fetches else node.switchboard(), self._ended()):
             raise NotRunningError
+
+    async def _ended(self) -> None:
+        life = asyncio.wrap_future(self._life)
+        life.add_done_callback(lambda _: life.exception())  # `_end` and `_outcome` report it.
+        await asyncio.wait([life])
 
     async def _status(self) -> NodeStatus:
         return self._node.status() if self._node else self._last
 
-    async def _outcome(self) -> NodeStatus | None:
-        node, status = self._node, await self._status()
-        try:
-            if self._life.done():
-                self._life.result()
-                if status.state != "done":
-                    raise NotRunningError(f"{status.name} was stopped before the job was done.")
-                return status
-            if node:
+    async def _outcome(self) -> NodeStatus:
+        if node := self._node:
+            try:
+                if not await first_of(node.finished(), self._ended()):
+                    return node.status()
+            finally:
                 self._raise_if_failed(node)
-        except Exception:
-            self._error_told = True
-            raise
-        if not (node and node.replica and node.may_leave):
-            return None
-        await node.replica.score()
-        return node.status()
+        await self._ended()
+        self._life.result()
+        if self._last.state != "done":
+            raise NotRunningError(f"{self._last.name} was stopped before the job was done.")
+        return self._last
 
     def _raise_if_failed(self, node: Node) -> None:
-        if error := node.training_error:
+        if failure := node.failure:
             data = self._options.data
-            raise MoniquaError(error) from (data.failure if isinstance(data, Batches) else None)
+            raise MoniquaError(failure.text) from (data.failure if isinstance(data, Batches) else None)
 
 
 def _submit(work: Coroutine[Any, Any, T]) -> Future[T]:

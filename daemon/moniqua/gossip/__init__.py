@@ -1,1 +1,1 @@
-"""Exchange, partner choice, membership and progress. No sockets, clocks or global randomness."""
+"""The protocol between nodes, with no sockets, clocks or files. Start reading at core.py."""

@@ -1,366 +1,398 @@
-"""One node's part in the fleet. The caller brings it links, frames and the time, and sends what it queues."""
+"""One node's part in the fleet, as a state machine."""
 
-import logging
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from math import inf
+from collections.abc import Iterator
 from random import Random
 
-import numpy as np
+from google.protobuf.message import DecodeError
 
-from moniqua._util.addresses import clean_address, join_address
-from moniqua._util.arrays import Array
-from moniqua._util.text import plain
-from moniqua.errors import MoniquaError, PeerError
-from moniqua.gossip.exchange.broker import Mixer
+from moniqua._util.arrays import Floats
+from moniqua.errors import Code, MoniquaError, PeerError, Problem
+from moniqua.gossip.checkpoint import Checkpoint, Metadata
+from moniqua.gossip.exchange.averaging import NeighbourAverage
+from moniqua.gossip.exchange.broker import Broker
 from moniqua.gossip.exchange.exchange import Exchange
-from moniqua.gossip.link import SILENCE, Link
-from moniqua.gossip.membership.adoption import Adoption
+from moniqua.gossip.lifecycle import Lifecycle
+from moniqua.gossip.link import Link, Links
 from moniqua.gossip.membership.beats import Beats
 from moniqua.gossip.membership.calls import Calls
-from moniqua.gossip.membership.census import Standing
-from moniqua.gossip.membership.lineage import Verdict, judge
-from moniqua.gossip.membership.overlay import MAX_CONTACTS, MAX_HUB_LINKS, Overlay
-from moniqua.gossip.membership.roster import CLONED, MAX_NODES, MAX_STEPS, read_records
-from moniqua.gossip.mixing.lockstep import Lockstep, check_ready
-from moniqua.gossip.mixing.policy import Policy
-from moniqua.gossip.progress import Progress
+from moniqua.gossip.membership.census import Census, Schedule
+from moniqua.gossip.membership.greetings import Identity
+from moniqua.gossip.membership.neighbours import Neighbours
+from moniqua.gossip.membership.overlay import Overlay
+from moniqua.gossip.membership.roster import MAX_STEPS
+from moniqua.gossip.mixing.strategies import strategy_for
+from moniqua.gossip.outputs import Answered, Averaged, Called, Dial, Event, HangUp, Restore, Send, Traffic
+from moniqua.gossip.parts import Parts
+from moniqua.gossip.phases import Conditions, Phase
+from moniqua.gossip.recovery import Recovery, has_exploded
 from moniqua.gossip.settings import GossipSettings
-from moniqua.gossip.weights import Model
-from moniqua.v1.control_pb2 import Action, NodeStatus
-from moniqua.v1.peer_pb2 import Bye, Frame, Hello, News, Terms
+from moniqua.gossip.snapshot import Neighbour, Snapshot
+from moniqua.gossip.steps import Permit, Step
+from moniqua.gossip.warnings import warnings
+from moniqua.gossip.weights import Weights
+from moniqua.v1.control_pb2 import Action
+from moniqua.v1.peer_pb2 import Answer, Call, Frame, Terms
 
-log = logging.getLogger(__name__)
-
-PROTOCOL = 1
-MAX_TEXT = 200  # characters of a peer's name or reason
-OTHER_JOB = "has another job. Copy its job folder, or start with only --token-file and a new --state"
-_PAST_THETA = (
-    "Some weights were farther from a neighbour's than gossip.theta, and did not mix. "
-    'Raise it, or set it to "auto", in a new job.'
-)
-_BUSY = "busy taking the fleet's weights"
+_WIRING_SECONDS = 20.0  # The first step waits this long for a link that the topology calls for.
+_TICK, _SLOW_TICK = 0.05, 0.25  # These are the seconds between ticks.
+_SKIPPED = "Skipped steps whose loss or gradient was not finite. Check this device's data."
 
 
-@dataclass(frozen=True)
-class Card:
-    """How a node introduces itself."""
+class Gossip:
+    """Takes frames, ticks, steps and commands in, and gives traffic, events, a permit and snapshots out.
 
-    job: str
-    name: str
-    port: int
-    advertise: str = ""
+    It has no sockets, files or clock, so the daemon and the simulator run the very same code. One thread
+    makes all calls. After any input, that thread calls `advance` and carries out what it returns.
+    """
 
-
-class Member:
     def __init__(
         self,
-        card: Card,
+        identity: Identity,
+        node: int,
+        weights: Weights,
+        *,
         settings: GossipSettings,
-        model: Model,
-        standing: Standing,
+        total: int,
+        samples: int,
+        schedule: Schedule,
+        seed: int,
         rng: Random,
-        act: Callable[[Action.ValueType], NodeStatus],
-        seed: int = 0,
     ) -> None:
-        self.card, self.model, self.standing, self._rng = card, model, standing, rng
-        self.progress: Progress = standing.progress
-        self.links: list[Link] = []
-        self._refused: deque[tuple[str, str]] = deque(maxlen=MAX_HUB_LINKS)
-        self.lost: dict[int, Link] = {}  # neighbours that went down, for status
-        self.policy = Policy(settings, model, self.progress)
-        self.mixer = Mixer(model, self.policy, self.progress, self.links, rng, self._exchange_ended)
-        self.overlay = Overlay(settings.graph, not self.progress.samples, self.links, rng)
-        self.calls = Calls(self.links, act)
-        self.torn = False  # it lost its donor half way: the caller must restore it, and call `restart`
-        self.beats = Beats(model, standing, self.links)
-        self.lockstep: Lockstep | None = None
-        if settings.lockstep:
-            standing.thin = True
-            self.lockstep = Lockstep(settings, seed, model, standing, self.policy, self.mixer, self.beats)
-        self._adoption: Adoption | None = None
-        self._ticked = -inf
+        links, lifecycle = Links(), Lifecycle(solo=settings.min_nodes == 1)
+        census = Census(node, rng.getrandbits(32), settings, total, samples)
+        overlay = Overlay(settings.graph, not samples, links, rng)
+        beats = Beats(weights, census, lifecycle, links)
+        broker = Broker(settings, weights, rng, self._exchange_ended)
+        self.parts = Parts(
+            settings, seed, schedule, rng, weights, links, census, lifecycle, overlay, beats, broker
+        )
+        self.neighbours, self.strategy = Neighbours(identity, self.parts), strategy_for(self.parts)
+        self.permit = Permit()
+        self._job, self._calls, self._recovery = identity.job, Calls(links), Recovery()
+        self._outputs: list[Traffic | Event] = []
+        self._step = Step()  # This is the latest report from training.
+        self._life = census.roster.life
+        self._checkpoint_bytes = sum(a.nbytes for a in (weights.values, *weights.optimizer.state().values()))
+        self._restoring = self._leaving = False
+        self._average: NeighbourAverage | None = None
+        self._held_since: float | None = None
 
-    @property
-    def donor(self) -> Link | None:
-        """The neighbour whose weights this node is taking."""
-        return self._adoption.donor if self._adoption else None
-
-    @property
-    def part_copied(self) -> bool:
-        """Whether some of a donor's weights have replaced this node's."""
-        return self.torn or bool(self._adoption and self._adoption.moved)
-
-    @property
-    def copying(self) -> bool:
-        """Whether its weights are being replaced, and so are nobody's to use."""
-        return self._adoption is not None or self.torn
-
-    @property
-    def _mixes_freely(self) -> bool:
-        """Whether it may open and serve mixing exchanges whenever it likes."""
-        return not (self.copying or self.standing.failed) and (not self.lockstep or self.lockstep.over)
-
-    def warnings(self) -> list[str]:
-        return [_PAST_THETA] if self.mixer.mismatches else []
+    # The transport calls these.
 
     def connected(self, link: Link, now: float) -> None:
-        link.heard, link.nonce = now, self._rng.getrandbits(64)
-        card, roster = self.card, self.standing.roster
-        self.links.append(link)
-        if self.copying:
-            self.close(link, _BUSY, now)
-            return
-        link.hello = Hello(
-            version=PROTOCOL,
-            job=card.job,
-            id=roster.id,
-            life=roster.life,
-            nonce=link.nonce,
-            name=card.name,
-            advertise=card.advertise,
-            port=card.port,
-            news=self.standing.news(now),
-        )
-        link.outbox.append(Frame(hello=link.hello))
+        self.neighbours.connected(link, now)
 
-    def receive(self, link: Link, frame: Frame, now: float) -> None:
+    def receive(self, link: Link, message: bytes, now: float) -> None:
         if link.closed:
             return
-        link.heard = now
-        if link.free_at == inf:
-            link.free_at = now
+        link.hear(now, len(message))
         try:
-            self._handle(link, frame, now)
+            self._dispatch(link, Frame.FromString(message), now)
+        except DecodeError:
+            self.disconnected(link, PeerError("sent a malformed message").problem, now)
         except PeerError as error:
-            self.close(link, f"the peer {error}", now, down=True)
-        self.advance(now)
+            self.disconnected(link, error.problem, now)
 
-    def advance(self, now: float) -> None:
-        """Act on new steps or frames. Cheap enough to call after each."""
-        standing, mixing = self.standing, any(link.mixes for link in self.links)
-        before = standing.phase
-        if self.lockstep and not (self.copying or standing.failed):
-            self.lockstep.advance(self.overlay.edges(standing.roster.id, standing.alive_ids, now), now)
-        standing.update(now, self.copying, mixing, self._wired, self._agreed)
-        if self.progress.running and not self.lockstep:
-            self.progress.pace = self.policy.pace()
-            self.progress.patience = standing.patience(self.policy.patience(), mixing)
-        if standing.phase is not before:
-            self.beats.announce(now)
-        if self._mixes_freely:
-            self.mixer.advance(now)
+    def disconnected(self, link: Link, why: Problem, now: float) -> None:
+        self.neighbours.close(link, why, now, down=True)
 
-    def _wired(self) -> bool:
-        return not self.lockstep or self.overlay.wired(self.standing.roster.id, self.standing.alive_ids)
+    def dial_failed(self, address: str, why: Problem, now: float) -> None:
+        self.parts.overlay.failed(address, why, now)
 
-    def _agreed(self) -> bool:
-        return self._mixes_freely and self.mixer.agreed()
+    def resolved(self, name: str, found: list[str] | Problem) -> None:
+        """Say what a name in the user's list of peers stands for now, or why that is not known."""
+        if isinstance(found, Problem):
+            self.parts.overlay.cannot_resolve(name, found)
+        else:
+            self.parts.overlay.resolve(name, found)
 
-    def tick(self, now: float) -> list[str]:
-        """Run the timers, several times a second. Returns addresses to dial."""
-        if now - self._ticked > SILENCE / 2:  # this node was asleep or starved, which is not its peers' fault
-            for link in self.links:
-                link.heard = max(link.heard, now - SILENCE / 2)
-        self._ticked = now
-        for link in list(self.links):
-            if now - link.heard > SILENCE:
-                self.close(link, f"silent for {SILENCE:.0f} s", now, down=True)
-        self.mixer.expire(now)
-        self.beats.tick(now)
-        if self._adoption:
-            self._keep_copying(self._adoption, now)
-        if self.copying:
-            return []
-        if self.standing.survey(now):
-            log.warning("another node has this one's id, as after copying a state folder; taking a new id")
-            self.restart(now, self._rng.randrange(1, 1 << 64))
-        self.overlay.passed_over = self.standing.failed_ids
-        self.advance(now)
-        interval = self.standing.news_seconds(len(self.links))
-        for link in self.links:
-            if link.id and now - link.told >= interval:
-                self._tell(link, now)
-        self._shed(now)
-        return self.overlay.to_dial(self.standing.roster.id, self.standing.alive_ids, now)
+    def tick(self, now: float, cpu_seconds: float = 0) -> None:
+        """Call every `tick_seconds`, with the CPU time that this node's gossip has used so far."""
+        if not self._leaving:
+            self.parts.broker.expire(now)
+            self.parts.beats.tick(now)
+            self.strategy.tick(now, cpu_seconds)
+            self._outputs += map(Dial, self.neighbours.tick(now))
 
-    def _shed(self, now: float) -> None:
-        while surplus := self.overlay.surplus(self.standing.roster.id, self.standing.alive_ids):
-            self.close(surplus, "enough other links", now)
+    @property
+    def tick_seconds(self) -> float:
+        """Ticks are rarer while little happens, because each one costs an idle device power."""
+        lifecycle = self.parts.lifecycle
+        slow = lifecycle.training and self.parts.census.step_seconds > _SLOW_TICK
+        return _SLOW_TICK if slow or lifecycle.phase in (Phase.PAUSED, Phase.DONE, Phase.FAILED) else _TICK
 
-    def close(self, link: Link, reason: str, now: float, down: bool = False, leaving: bool = False) -> None:
-        """End a link. `down` says that the neighbour is lost, and `leaving` that this node is going."""
-        if link.closed:
-            return
-        link.closed = reason
-        link.outbox.append(Frame(bye=Bye(reason=reason, leaving=leaving)))
-        self.links.remove(link)
-        self.mixer.abandon(link, now)
-        link.bases = {}
-        if not link.id:
-            if link.dialled:
-                self.overlay.failed(link.dialled, reason, now)  # which status reports
-            elif down and (link.host, reason) not in self._refused:  # it will keep trying, so say it once
-                self._refused.append((link.host, reason))
-                log.warning("dropped a caller at %s: %s", link.host, reason)
-            return
-        log.info("dropped %s (%s): %s", link.name, link.address, reason)
-        self.overlay.rest(link.id, now + self._rng.uniform(0.2, 1) * (10 if self.links and not down else 1))
-        if self._adoption and link is self.donor:
-            self.torn, self._adoption = self._adoption.moved, None
-            self.overlay.hurry(now + 1)
-        if down:
-            self.standing.roster.mark_gone(link.id)
-            self.lost[link.id] = link
-            if len(self.lost) > MAX_HUB_LINKS:
-                del self.lost[next(iter(self.lost))]
+    # Training calls these.
 
-    def restart(self, now: float, node: int | None = None) -> None:
-        """Begin a new life, after the weights were replaced. Every neighbour is met and judged again."""
-        for link in list(self.links):
-            self.close(link, "starting afresh", now)
-        self.overlay.hurry(now + 1)
-        self.torn = False
-        self.standing.renew(self._rng.getrandbits(32), node)
-        self.beats.measure(now)
+    def stepped(self, step: Step, now: float) -> None:
+        current = step.generation == self.parts.weights.generation
+        if step.taken:
+            self.parts.census.count_own_step(step.seconds, kept=current)
+        if current:
+            self._step = step
+            self._recovery.stepped(step)
+            self.strategy.stepped(step, now)
+        if step.taken and not self.parts.lifecycle.training:  # It ended just after the last sketch.
+            self.parts.beats.announce(now)
 
-    def _handle(self, link: Link, frame: Frame, now: float) -> None:
-        kind = frame.WhichOneof("body")
-        if kind == "bye":
-            self.close(link, f"it said: {plain(frame.bye.reason[:MAX_TEXT])}", now, down=frame.bye.leaving)
-        elif (kind == "hello") == bool(link.id):
-            raise PeerError("did not greet first, and once only")
-        elif kind == "hello":
-            self._greet(link, frame.hello, now)
-        elif kind == "beat":
-            self.beats.hear(link, frame.beat, now)
-        elif kind == "news":
-            self._hear_news(link, frame.news, now)
-        elif kind == "turn":
-            if link.mixes and not self.donor:
-                self.standing.count(link.id, frame.steps)
-            # A failed node still holds its last good weights, and one that needs them must not wait for ever.
-            willing = not self.copying if frame.turn.terms.kind == Terms.COPY else self._mixes_freely
-            self.mixer.receive(link, frame.turn, willing, now)
-        elif kind == "ready":
-            link.ready = check_ready(frame.ready)
-        elif kind == "refusal":
-            self.mixer.refused(link, frame.refusal, now)
-        elif kind == "call":
-            self.calls.receive(frame.call, link, now)
-        elif kind == "answer":
-            self.calls.answer(frame.answer)
+    def data_changed(self, samples: int) -> None:
+        self.parts.census.count_samples(samples)
 
-    def _greet(self, link: Link, hello: Hello, now: float) -> None:
-        roster = self.standing.roster
-        if hello.version != PROTOCOL:
-            raise PeerError(
-                f"speaks protocol {hello.version}, not {PROTOCOL}; install one release everywhere"
+    def fail(self, why: Problem) -> None:
+        self.parts.lifecycle.fail(why)
+
+    # These are the commands.
+
+    def act(self, action: Action.ValueType) -> None:
+        if action in (Action.PAUSE, Action.RESUME):
+            self.parts.lifecycle.pause(action == Action.PAUSE)
+
+    def call(self, call: Call, now: float, parent: Link | None = None) -> None:
+        """Have every node of the fleet act on a command, this one included."""
+        if self._calls.spread(call, parent, now):
+            self.act(call.action)
+            self._outputs.append(Called(call))
+
+    def answer(self, answer: Answer) -> None:
+        if self._calls.route(answer):
+            self._outputs.append(Answered(answer))
+
+    def extend(self, steps: int) -> None:
+        census = self.parts.census
+        total = max(census.total, census.fleet_steps) + steps
+        if not steps or total > MAX_STEPS:
+            raise MoniquaError(f"Cannot add {steps} steps. A job has from 1 to {MAX_STEPS:,}.")
+        census.extend_to(total, census.fleet_steps)
+
+    def own_weights(self) -> Floats | None:
+        """A copy, or None while the weights are being replaced."""
+        return None if self.neighbours.copying else self.parts.weights.copy()
+
+    def average(self, own: bool) -> None:
+        """Ask for the fleet's model, or for this node's `own`. It comes as an `Averaged` event."""
+        if (weights := self.own_weights()) is None:
+            raise MoniquaError(
+                "This node is still taking the fleet's weights. Try again soon, or ask another."
             )
-        if hello.job != self.card.job:
-            raise PeerError(OTHER_JOB)
-        if hello.id == roster.id:
-            self._meet_own_id(link, hello.life, now)
-            return
-        if not hello.id:
-            raise PeerError("has no id")
-        _check_news(hello.news)
-        verdict = judge(link.hello, hello)
-        address = _address(hello.advertise or link.dialled or join_address(link.host, hello.port))
-        link.id, link.life, link.address, link.greeted = hello.id, hello.life, address, now
-        link.name, link.nonce = plain(hello.name[:MAX_TEXT]), link.nonce if link.dialled else hello.nonce
-        if link.dialled:
-            self.overlay.reached(link.dialled, link.id)
-        self.overlay.learn(link.id, address)
-        for twin in [other for other in self.links if other.id == link.id and other is not link]:
-            stale = twin.life != link.life or twin.nonce > link.nonce
-            self.close(twin if stale else link, "a second link to the same node", now)
-        if link.closed:
-            return
-        self.lost.pop(link.id, None)
-        log.info("linked to %s (%s)", link.name, link.address)
-        link.donating = verdict is Verdict.DONATE
-        if verdict is Verdict.MIX:
-            self._hear_news(link, hello.news, now)
-        elif verdict is Verdict.ADOPT:
-            log.info("%s is ahead; taking its weights", link.name)
-            for other in [other for other in self.links if other is not link]:
-                self.close(other, _BUSY, now)
-            self._adoption = Adoption(link, hello.news, self.model, self.mixer, self.beats, now)
-            self.advance(now)  # which stops training
-            self._keep_copying(self._adoption, now)
-        if self.progress.running:  # else the sketch is up to date
-            self.beats.measure(now)
-        self.beats.send(link, now)
-        if not self._adoption:
-            self._tell(link, now)
-            self._shed(now)  # at once, or a burst of callers would pass the limit until the next tick
+        parts = self.parts
+        alone = own or parts.lifecycle.phase is Phase.DONE
+        # A node that has failed holds old weights, which must not count.
+        counts = alone or not parts.lifecycle.failure
+        self._average = NeighbourAverage(weights, counts, [] if alone else parts.links.mixing)
 
-    def _meet_own_id(self, link: Link, life: int, now: float) -> None:
-        """Either this node has dialled itself, or another has a copy of its state folder."""
-        if life in self.standing.lives:
-            if link.dialled:
-                self.overlay.reached(link.dialled, self.standing.roster.id)
-                link.dialled = None
-        elif life < self.standing.roster.life:  # so that only one of the two gives way
-            self.standing.roster.suspicions += CLONED
-        self.close(link, "the same id at both ends", now)
+    def leave(self, now: float) -> None:
+        done, self._leaving = self.parts.lifecycle.phase is Phase.DONE, True
+        self.neighbours.close_all(Problem(Code.LEAVING, "the job is done" if done else "stopping"), now)
 
-    def _keep_copying(self, adoption: Adoption, now: float) -> None:
-        if not adoption.keep_copying(now):
-            self.close(adoption.donor, "the peer does not send its weights", now)
+    # These save and restore a node.
+
+    def checkpoint(self, now: float) -> Checkpoint | None:
+        """None while the weights are being replaced or may be exploding, so that a good one is kept."""
+        weights, census, lifecycle = self.parts.weights, self.parts.census, self.parts.lifecycle
+        if self.neighbours.copying or (self._latest_step.bad_losses and lifecycle.training):
+            return None
+        metadata = Metadata(
+            job=self._job,
+            total=census.total,
+            start=census.start,
+            paused=lifecycle.paused,
+            finished=lifecycle.finished,
+            finished_alone=lifecycle.finished_alone,
+            listed=list(self.parts.overlay.listed(census.alive_ids)),
+            known={address: target.id for address, target in self.parts.overlay.targets.items() if target.id},
+        )
+        with weights.editing():
+            state = weights.optimizer.state() if census.samples else {}
+            values, optimizer = weights.copy(), {name: array.copy() for name, array in state.items()}
+        if has_exploded(values, weights.trained, weights.norm):
+            raise MoniquaError("The weights have exploded, so the last good checkpoint was kept.")
+        return Checkpoint(values, optimizer, census.news(lifecycle.phase, now).roster, metadata)
+
+    def restore(self, checkpoint: Checkpoint, now: float) -> None:
+        """Go back to these weights and their counts of steps."""
+        self.parts.weights.renew(checkpoint.weights, checkpoint.optimizer)
+        self.parts.census.reset(checkpoint.roster, checkpoint.metadata.total, checkpoint.metadata.start)
+        self.neighbours.begin_afresh(now)
+        self._recovery.accept(self.parts.weights.travelled)
+        self._restoring = False
+
+    def resume(self, checkpoint: Checkpoint, now: float) -> None:
+        """Carry on from where an earlier process stopped."""
+        census, saved = self.parts.census, checkpoint.metadata
+        self.restore(checkpoint, now)
+        self.parts.lifecycle.resume_from(saved, census.total)
+        if saved.total < census.total:  # The user has edited job.toml, which extends the job.
+            census.extend_to(census.total, min(census.fleet_steps, census.total))
+        for address, node in saved.known.items():
+            self.parts.overlay.learn(node, address)
+
+    # These give the results.
+
+    def advance(self, now: float) -> list[Traffic | Event]:
+        """Act on the inputs so far, and renew `permit`. Returns what the host must now do."""
+        if not self._leaving:
+            self._recover(now)
+            self._mix(now)
+        self._renew_permit(now)
+        if self._average and self._average.advance(self.parts.broker, now):
+            self._outputs.append(Averaged(self._average.result))
+            self._average = None
+        closed, steps = self.neighbours.take_closed(), self.parts.census.steps
+        sends = [
+            Send(link, sent) for link in (*self.parts.links, *closed) if (sent := link.take_messages(steps))
+        ]
+        outputs, self._outputs = self._outputs, []
+        return [*sends, *map(HangUp, closed), *outputs]
+
+    @property
+    def phase(self) -> Phase:
+        return self.parts.lifecycle.phase
+
+    def snapshot(self, now: float) -> Snapshot:
+        parts = self.parts
+        census, lifecycle, links = parts.census, parts.lifecycle, parts.links.greeted
+        neighbours = (self._describe(link, now) for link in (*links, *self.neighbours.lost.values()))
+        return Snapshot(
+            id=census.id,
+            phase=lifecycle.phase,
+            paused=lifecycle.paused,
+            finished=lifecycle.finished,
+            failure=lifecycle.failure,
+            may_leave=lifecycle.phase is Phase.DONE and all(link.phase >= Phase.DONE for link in links),
+            steps=census.steps,
+            fleet_steps=census.fleet_steps,
+            start=census.start,
+            total=census.total,
+            samples=census.samples,
+            loss=self._latest_step.loss,
+            seconds_left=census.seconds_left() if lifecycle.training else None,
+            exchanges=parts.broker.completed,
+            values_exchanged=parts.broker.values,
+            generation=parts.weights.generation,
+            checkpoint_bytes=self._checkpoint_bytes,
+            known_nodes=len(census.roster),
+            alive_ids=frozenset(census.alive_ids | {link.id for link in links}),
+            neighbours=tuple(sorted(neighbours, key=lambda peer: (peer.name, peer.address))),
+            listed=parts.overlay.listed(census.alive_ids),
+            warnings=tuple(self._warnings(now)),
+        )
+
+    @property
+    def _latest_step(self) -> Step:
+        return self._step if self._step.generation == self.parts.weights.generation else Step()
+
+    @property
+    def _usable(self) -> bool:
+        return not (self.neighbours.copying or self.parts.lifecycle.failure or self._leaving)
+
+    def _dispatch(self, link: Link, frame: Frame, now: float) -> None:
+        parts, kind = self.parts, frame.WhichOneof("body")
+        parts.broker.heard_from(link, now)
+        if kind != "bye" and (kind == "hello") == bool(link.id):
+            raise PeerError("did not greet first, and once only")
+        match kind:
+            case "hello":
+                self.neighbours.greet(link, frame.hello, now)
+            case "bye":
+                self.neighbours.hear_bye(link, frame.bye, now)
+            case "beat":
+                parts.beats.hear(link, frame.beat, now)
+            case "news":
+                self.neighbours.hear_news(link, frame.news, now)
+            case "turn":
+                if link.mixes and not self.neighbours.copying:
+                    parts.census.count_steps(link.id, frame.steps)
+                # A failed node still serves copies, or a newcomer could wait for ever.
+                copy = frame.turn.terms.kind == Terms.COPY
+                willing = not self.neighbours.copying if copy else self._usable and self.strategy.serves_pairs
+                if moved := parts.broker.receive(link, frame.turn, willing, now):
+                    self.strategy.moved_by(moved)
+            case "refusal":
+                parts.broker.refused(link, frame.refusal, now)
+            case "call":
+                self.call(frame.call, now, link)
+            case "answer":
+                self.answer(frame.answer)
+            case _:
+                self.strategy.receive(link, frame, now)
 
     def _exchange_ended(self, link: Link, exchange: Exchange, now: float) -> None:
-        if self._adoption and link is self.donor:
-            if self._adoption.completed_by(exchange, now):
-                self._finish_adoption(self._adoption, now)
-        elif exchange.kind in (Terms.COPY, Terms.ROUND):
-            return
-        elif not exchange.trade.moves:
-            if not exchange.opened:  # the opener may have moved, and then waits for a sketch
-                link.sent_sketch = None
-        elif exchange.kind == Terms.SWEEP or not self.progress.running:
-            link.sketch = link.gap = None
-            self.beats.announce(now)
+        if link is self.neighbours.donor:
+            self.neighbours.copy_ended(exchange, now)
+            if exchange.transfer.moves:
+                self._recovery.accept(self.parts.weights.travelled)
+        else:
+            self.strategy.exchange_ended(link, exchange, now)
 
-    def _finish_adoption(self, adoption: Adoption, now: float) -> None:
-        self.standing.adopt(adoption.news, self._rng.getrandbits(32), now)
-        self._adoption = None
-        self.overlay.hurry(now)
-        self.beats.send(adoption.donor, now)
-        self._tell(adoption.donor, now)
+    def _recover(self, now: float) -> None:
+        """Roll back before any neighbour can mix with weights that have gone wrong."""
+        parts, neighbours, recovery = self.parts, self.neighbours, self._recovery
+        if parts.census.samples and not (parts.lifecycle.failure or neighbours.part_copied):
+            stranded = bool(neighbours.donor) or (parts.lifecycle.training and self.strategy.stranded)
+            if recovery.must_roll_back(self._latest_step, parts.weights.travelled, stranded):
+                neighbours.withdraw(now)
+            if recovery.exhausted and recovery.warning:
+                self.fail(Problem(Code.TRAINING_FAILED, f"Training failed: {recovery.warning.text}"))
+        if neighbours.spoiled and not self._restoring:
+            self._restoring = True
+            self._outputs.append(Restore())
 
-    def _tell(self, link: Link, now: float) -> None:
-        news = self.standing.news(now)
-        news.contacts.extend(self.overlay.contacts_for(link, self.standing.alive_ids))
-        link.told = now
-        link.outbox.append(Frame(news=news))
+    def _mix(self, now: float) -> None:
+        """Let the strategy act, and again after each change of phase."""
+        parts = self.parts
+        if self._life != parts.census.roster.life:
+            self._life = parts.census.roster.life
+            self.strategy.restarted()
+        while True:
+            if self._usable:
+                self.strategy.advance(now)
+            if not parts.lifecycle.update(self._conditions(now), bool(parts.links.mixing), now):
+                return
+            parts.census.restart_timeline()
+            parts.beats.announce(now)
 
-    def _hear_news(self, link: Link, news: News, now: float) -> None:
-        records = _check_news(news)
-        for contact in news.contacts:
-            self.overlay.learn(contact.id, _address(contact.address))
-            if len(link.contacts) < MAX_NODES:
-                link.contacts.add(contact.id)
-        if self._adoption:
-            self._adoption.news = news
-            return
-        if link.donating:  # its first news says that it now holds our weights
-            link.donating = False
-            link.life = int(records["life"][records["id"] == np.uint64(link.id)].max(initial=0))
-        self.standing.merge(records, news.total, news.start, now)
+    def _conditions(self, now: float) -> Conditions:
+        census, lifecycle, strategy = self.parts.census, self.parts.lifecycle, self.strategy
+        spent, waited = strategy.position >= census.total, now - census.gathered_at
+        return Conditions(
+            failed=bool(lifecycle.failure),
+            copying=self.neighbours.copying,
+            steps_spent=spent,
+            neighbours_agree=spent and strategy.settled,
+            fleet_agrees=census.least_phase >= Phase.AGREED,
+            paused=lifecycle.paused,
+            started=bool(census.fleet_steps) or waited > _WIRING_SECONDS or (waited >= 0 and strategy.wired),
+        )
 
+    def _renew_permit(self, now: float) -> None:
+        census = self.parts.census
+        stepping = self.parts.lifecycle.training and census.samples > 0 and not self._leaving
+        self.permit = self.strategy.permit() if stepping else Permit()
+        if not stepping or census.taken < self.permit.until:
+            self._held_since = None
+        elif self._held_since is None:
+            self._held_since = now
 
-def _check_news(news: News) -> Array:
-    """Returns its roster."""
-    if len(news.contacts) > MAX_CONTACTS or not news.start <= news.total <= MAX_STEPS:
-        raise PeerError("sent news outside the protocol's limits")
-    return read_records(news.roster)
+    def _warnings(self, now: float) -> Iterator[Problem]:
+        if failure := self.parts.lifecycle.failure:
+            yield failure
+        if self._recovery.warning and not self._recovery.exhausted:
+            yield self._recovery.warning
+        if self._step.skipped:
+            yield Problem(Code.SKIPPED_STEPS, _SKIPPED)
+        if not self.neighbours.copying:
+            yield from warnings(self.parts, self.strategy, now - (self._held_since or now))
 
-
-def _address(text: str) -> str:
-    try:
-        return clean_address(text)
-    except MoniquaError:
-        raise PeerError("sent a malformed address") from None
+    def _describe(self, link: Link, now: float) -> Neighbour:
+        partner = self.parts.broker.partner(link)
+        return Neighbour(
+            id=link.id,
+            name=link.peer.name,
+            address=link.peer.address,
+            alive=not link.closed,
+            state="down" if link.closed else link.phase.label,
+            exchanges=partner.completed,
+            bytes_sent=link.bytes_sent,
+            bytes_received=link.bytes_received,
+            gap=self.parts.beats.gap(link),
+            seconds_since_exchange=None if partner.completed_at is None else now - partner.completed_at,
+        )

@@ -1,83 +1,107 @@
-"""What a node knows about one connection to a neighbour."""
+"""Connections to neighbours. What else a part of gossip knows about a link, that part keeps itself."""
 
-from dataclasses import dataclass, field
-from math import inf
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from moniqua._util.arrays import Floats
-from moniqua.gossip.exchange.exchange import Exchange
-from moniqua.gossip.exchange.transfers import Bases
-from moniqua.gossip.membership.roster import Phase
-from moniqua.v1.peer_pb2 import Frame, Hello, Ready
+from moniqua.errors import Problem
+from moniqua.gossip.phases import Phase
+from moniqua.v1.peer_pb2 import Bye, Frame
 
-SILENCE = 10.0  # seconds without a frame, after which the neighbour is down
-FIRST_RATE = 125_000.0  # bytes a second, assumed until measured
+SILENCE = 10.0  # A neighbour that sends no frame for this many seconds is down.
+FRAMING = 5  # gRPC adds this many bytes to a message, and a status counts them too.
 
 
-@dataclass(eq=False)
-class Link:
-    """The transport makes it, sends whatever appears in `outbox`, and hangs up once `closed` is set."""
+class Peer(NamedTuple):
+    """The node at the far end, as its greeting describes it."""
 
-    host: str  # the other end's IP address
-    dialled: str | None = None  # the address, if this end dialled
-    outbox: list[Frame] = field(default_factory=list)
-    closed: str | None = None  # the reason
-    bytes_sent: int = 0
-    bytes_received: int = 0
-
-    # From the greetings.
-    hello: Hello = field(default_factory=Hello)  # our own
-    id: int = 0
+    id: int = 0  # This is 0 until the greeting arrives.
     life: int = 0
-    nonce: int = 0
     name: str = ""
     address: str = ""
-    greeted: float = 0
-    donating: bool = False  # its steps do not count until it has taken our weights
+    nonce: int = 0
+    greeted_at: float = 0
 
-    # From beats.
-    phase: Phase = Phase.JOINING
-    degree: int = 0
-    heard: float = 0
-    pinged: float | None = None
-    beaten: float = -inf
-    told: float = -inf
-    sketch: Floats | None = None
-    sent_sketch: Floats | None = None
-    gap: float | None = None
-    contacts: set[int] = field(default_factory=set)  # already passed on
 
-    # From exchanges.
-    exchanges: dict[int, Exchange] = field(default_factory=dict)  # by seed
-    ready: Ready | None = None  # the neighbour's latest, in lockstep
-    completed: int = 0
-    exchanged: float | None = None
-    free_at: float = 0  # not asked again before this
-    bases: Bases = field(default_factory=dict)
-    basis: int = 0
-    direction: Floats | None = None
-    pass_bytes: int = 0
-    pass_seconds: float = 0
-    pass_removed: float = inf
-    sweep_seconds: float = 0
-    round_trip: float | None = None
-    _size: float = 0
-    _seconds: float = 0
+class Link:
+    """One ordered, reliable stream to a neighbour, with the frames that wait to go out on it.
+
+    The transport makes a link and then uses it only as a name for the stream.
+    """
+
+    def __init__(self, host: str, dialled: str | None = None) -> None:
+        self.host = host  # This is the far end's IP address.
+        self.dialled = dialled  # This is the address that was dialled, or None if the far end called.
+        self.peer = Peer()
+        self.closed: Problem | None = None
+        self.donating = False  # The neighbour is taking this node's weights, and does not mix until it has.
+        self.phase, self.degree = Phase.JOINING, 0
+        self.heard_at = 0.0
+        self.round_trip: float | None = None
+        self.bytes_sent = self.bytes_received = 0
+        self._outbox: list[Frame] = []
+
+    @property
+    def id(self) -> int:
+        return self.peer.id
 
     @property
     def mixes(self) -> bool:
-        return bool(self.id) and not self.donating and self.phase is not Phase.FAILED
+        return bool(self.peer.id) and not self.donating and self.phase is not Phase.FAILED
+
+    def identify(self, peer: Peer, donating: bool = False) -> None:
+        self.peer, self.donating = peer, donating
+
+    def hear(self, now: float, size: int = -FRAMING) -> None:
+        """Note a sign of life, which is usually a frame of `size` bytes."""
+        self.heard_at = max(self.heard_at, now)
+        self.bytes_received += size + FRAMING
+
+    def hear_state(self, phase: Phase, degree: int) -> None:
+        self.phase, self.degree = phase, degree
 
     def time_round_trip(self, seconds: float) -> None:
-        # Queues only ever add, so trust a lower figure at once and a higher one slowly.
-        known = seconds if self.round_trip is None else self.round_trip
-        self.round_trip = min(seconds, 1.05 * known)
+        # Queues only ever add delay, so a lower figure is trusted at once and a higher one slowly.
+        self.round_trip = seconds if self.round_trip is None else min(seconds, 1.05 * self.round_trip)
 
-    def time_transfer(self, size: int, seconds: float) -> None:
-        # Sums, and not a mean of rates: one lucky message must not make the link look fast.
-        self._size = 0.9 * self._size + size
-        self._seconds = 0.9 * self._seconds + max(seconds, 1e-4)
+    def send(self, frame: Frame) -> None:
+        if not self.closed:
+            self._outbox.append(frame)
+
+    def close(self, why: Problem) -> None:
+        self.send(Frame(bye=Bye(reason=why.text, code=why.code)))
+        self.closed = why
+
+    def take_messages(self, steps: int) -> list[bytes]:
+        """Empty the outbox. Every frame carries the sender's count of its own steps."""
+        frames, self._outbox = self._outbox, []
+        stamp = Frame(steps=steps).SerializeToString() if frames else b""
+        messages = [stamp + frame.SerializeToString() for frame in frames]  # Protobuf merges the two.
+        self.bytes_sent += sum(len(message) + FRAMING for message in messages)
+        return messages
+
+
+class Links:
+    """A node's open links. `Neighbours` adds and removes them, and every other part only reads."""
+
+    def __init__(self) -> None:
+        self._open: list[Link] = []
+
+    def __iter__(self) -> Iterator[Link]:
+        return iter(self._open)
+
+    def __len__(self) -> int:
+        return len(self._open)
 
     @property
-    def rate(self) -> float:
-        """Bytes a second."""
-        return self._size / self._seconds if self._size else FIRST_RATE
+    def greeted(self) -> list[Link]:
+        return [link for link in self._open if link.peer.id]
+
+    @property
+    def mixing(self) -> list[Link]:
+        return [link for link in self._open if link.mixes]
+
+    def add(self, link: Link) -> None:
+        self._open = [*self._open, link]  # A new list leaves any loop over the old one undisturbed.
+
+    def remove(self, link: Link) -> None:
+        self._open = [other for other in self._open if other is not link]

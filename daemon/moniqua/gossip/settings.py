@@ -50,6 +50,16 @@ class GossipSettings(Section):
         return self.algorithm != "ad-psgd"
 
     @property
+    def repeatable(self) -> bool:
+        """Whether the job promises the same bits in every run, so that nothing may depend on chance."""
+        return self.lockstep
+
+    @property
+    def long_paths(self) -> bool:
+        """Whether news may have to cross every node in turn."""
+        return self.lockstep
+
+    @property
     def graph(self) -> str:
         return "ring" if self.lockstep and self.topology == "random" else self.topology
 

@@ -1,41 +1,71 @@
-"""The live weights as gossip sees them. Training adds to the same buffer, under the same lock."""
+"""A node's live weights, which training and gossip both change."""
 
 import threading
 from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
-from moniqua._util.arrays import Floats, Layout
+from moniqua._util.arrays import Array, Floats, Layout, trained_size
 from moniqua.codec.cut import Piece, split
 from moniqua.codec.sketch import norm, sketch
 from moniqua.errors import PeerError
+from moniqua.training.optimizers import Optimizer
 
-_FARTHEST = 4.0  # times the model's own norm; no healthy neighbour is this far away
+_FARTHEST = 4.0  # No healthy neighbour is farther away than this many times the model's own norm.
 
 
-class Model:
-    def __init__(self, layout: Layout, weights: Floats) -> None:
-        """`weights` must still be the job's first ones: distances are measured from them."""
-        self.layout, self.weights = layout, weights
-        self.lock = threading.Lock()
-        self.trained = sum(tensor.size for tensor in layout if tensor.trained)
+class Weights:
+    """Owns the flat buffer of weights, the optimizer's state, their lock and a generation number.
+
+    Anyone may read `values` at any time, and all writing happens inside `editing`. Steps and averaging only
+    add to the weights, so neither undoes the other. Replacing the weights starts a new generation, and a
+    gradient from an earlier generation is never applied.
+    """
+
+    def __init__(self, layout: Layout, values: Floats, optimizer: Optimizer) -> None:
+        """`values` must still be the job's first weights, since distances are measured from them."""
+        self.layout, self.optimizer, self.trained = layout, optimizer, trained_size(layout)
+        self.values = values
+        self._lock = threading.RLock()
+        self.generation = 0
         self._parts = [part for tensor in layout for part in split(Piece(tensor.size, tensor.trained))]
         self._offsets: list[int] = np.cumsum([0] + [part.size for part in self._parts]).tolist()
-        self._origin = self.sketch = sketch(weights[: self.trained])
+        self._origin = self.sketch = sketch(values[: self.trained])
         self.measure()
 
+    @contextmanager
+    def editing(self) -> Iterator[Floats]:
+        with self._lock:
+            yield self.values
+
+    def copy(self) -> Floats:
+        with self._lock:
+            return self.values.copy()
+
+    def renew(self, values: Floats | None = None, optimizer: Mapping[str, Array] | None = None) -> None:
+        """Start a new generation, with these values if any are given, and otherwise with the present ones."""
+        with self._lock:
+            self.generation += 1
+            self.optimizer.reset()
+            if optimizer:
+                self.optimizer.restore(optimizer)
+            if values is not None:
+                self.values[:] = values
+
     def measure(self) -> None:
-        """Take a fresh sketch."""
-        with self.lock:
-            self.sketch = sketch(self.weights[: self.trained])
+        """Take a fresh sketch, and from it the model's norm and the distance that training has moved it."""
+        with self._lock:
+            self.sketch = sketch(self.values[: self.trained])
         self.norm = norm(self.sketch)
         # The floor keeps float32 rounding from counting as disagreement in a model that has barely moved.
         self.travelled = max(norm(self.sketch - self._origin), 1e-3 * self.norm, 1e-12)
 
     def gap_to(self, other: Floats) -> float:
-        """How far another model is, as a share of the distance that training has moved this one.
+        """The distance to another model's sketch, as a share of the distance that this one has travelled.
 
-        The weights' own size would be the wrong yardstick: fine-tuning barely changes it.
+        The weights' own size would be the wrong yardstick, because fine-tuning barely changes it.
         """
         return float(np.linalg.norm(other.astype(np.float64) - self.sketch)) / self.travelled
 
@@ -49,10 +79,13 @@ class Model:
         return windows
 
     def check(self, gap: Floats, statistics: int) -> float:
-        """The squared size of a gap that is safe to close. Its last `statistics` values have no set scale."""
+        """Refuse a gap that is unsafe to close, and otherwise return its squared size.
+
+        Its last `statistics` values are running statistics, which may have any finite size.
+        """
         size = norm(gap[: gap.size - statistics])
         if size > _FARTHEST * self.norm + 1:
-            self.measure()  # weights that began near zero soon outgrow their last measurement
+            self.measure()  # Weights that began near zero soon outgrow their last measurement.
         if not (size <= _FARTHEST * self.norm + 1 and np.isfinite(gap[gap.size - statistics :]).all()):
             raise PeerError("holds weights far from this node's: one of the two has exploded")
         return size**2

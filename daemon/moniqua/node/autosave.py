@@ -1,71 +1,111 @@
-"""When a node writes a checkpoint."""
+"""When a node writes a checkpoint, and which one it goes back to."""
 
 import asyncio
 import time
 
 from moniqua._util.threads import in_thread
-from moniqua.errors import MoniquaError
-from moniqua.gossip.membership.roster import Phase
-from moniqua.node.replica import Replica
+from moniqua.errors import Code, MoniquaError, Problem
+from moniqua.gossip.checkpoint import Checkpoint, Metadata
+from moniqua.gossip.core import Gossip
+from moniqua.gossip.phases import Phase
+from moniqua.gossip.snapshot import Snapshot
+from moniqua.job.job import Job
+from moniqua.node.gossiping import GossipThread
+from moniqua.store.checkpoints import Checkpoints
+from moniqua.store.folder import StateFolder
+from moniqua.training.weights import read_weights
 
-_FLASH_RATE = 100_000  # bytes a second: under 9 GB a day, for models up to 360 MB with their optimizer
-_SHORTEST, _LONGEST = 30.0, 3600.0  # seconds between checkpoints
+_FLASH_RATE = 100_000  # Checkpoints write this many bytes a second, which is under 9 GB a day.
+_SHORTEST, _LONGEST = 30.0, 3600.0  # These bound the seconds between checkpoints.
+_RETRY_SECONDS = 0.25  # Gossip gives no checkpoint while its weights are in doubt, so ask again after this.
 
 
-class Saver:
-    """Saves on a timer while the weights change, and soon after anything that a restart must not forget."""
+def _urgent(now: Snapshot) -> object:
+    """What a restart must not forget. Having met others counts, so that it finds the fleet again."""
+    return now.id, now.paused, now.finished, now.generation, now.total, now.known_nodes > 1
 
-    def __init__(self, replica: Replica, every: float | None) -> None:
-        self._replica = replica
-        state = replica.worker.trainer.state().values() if replica.worker else ()
-        size = replica.member.model.weights.nbytes + sum(array.nbytes for array in state)
-        self._every = every or min(max(size / _FLASH_RATE, _SHORTEST), _LONGEST)
-        self._saved = self._version()
-        self._writing: asyncio.Task[None] | None = None
 
-    def _version(self) -> tuple[object, object]:
-        """What must be saved soon, and what can wait for the timer."""
-        member, progress = self._replica.member, self._replica.progress
-        standing = member.standing
-        urgent = (standing.paused, standing.finished, standing.adoptions, progress.total, standing.roster.id)
-        met = len(standing.roster) > 1  # so that a restart without --peers finds the fleet again
-        return (*urgent, met), (progress.fleet_steps, member.mixer.completed, tuple(self._replica.listed))
+def _routine(now: Snapshot) -> object:
+    return now.weights_version, now.fleet_steps, tuple(now.listed)
 
-    def _suspect(self) -> bool:
-        """Weights that may be exploding must not replace the ones to roll back to."""
-        worker = self._replica.worker
-        return bool(worker and worker.vitals.suspect and self._replica.progress.running)
 
-    async def run(self) -> None:
-        last = time.monotonic()
+class Autosave:
+    """Owns the checkpoints, and saves on a timer while weights change and soon after anything urgent."""
+
+    def __init__(self, job: Job, state: StateFolder, node: int, every: float | None) -> None:
+        self._job, self._state, self._stored_id, self._every = job, state, node, every
+        self._checkpoints, self._disk = Checkpoints(state.path), asyncio.Lock()
+        self.next_number = self._checkpoints.next_number
+        self._saved: Snapshot | None = None
+        self._due, self._tried_at = asyncio.Event(), time.monotonic()
+        self._damage: Problem | None = None
+        self._unsaved: Problem | None = None
+
+    @property
+    def warnings(self) -> list[Problem]:
+        return [problem for problem in (self._damage, self._unsaved) if problem]
+
+    def load(self) -> Checkpoint:
+        """The last good checkpoint, or else the job's beginning. It reads the disk."""
+        checkpoint = self._checkpoints.load(self._job.identity)
+        if self._checkpoints.damaged:
+            fallback = "the one before" if checkpoint else "the job's first weights, or a peer's"
+            self._damage = Problem(
+                Code.CORRUPT_CHECKPOINT,
+                f"The checkpoint {self._checkpoints.damaged[0]} is corrupt; fell back to {fallback}. "
+                "Check this device's storage.",
+            )
+        if checkpoint:
+            return checkpoint
+        first = read_weights(self._job.model, self._job.settings.training.freeze)[1]
+        return Checkpoint(first, {}, b"", Metadata(job=self._job.identity))
+
+    async def restore(self, gossip: GossipThread) -> None:
+        async with self._disk:
+            checkpoint = await in_thread(self.load)
+        await gossip.ask(lambda core, now: core.restore(checkpoint, now))
+
+    def observe(self, now: Snapshot) -> None:
+        saved = self._saved = self._saved or now
+        every = self._every or min(max(now.checkpoint_bytes / _FLASH_RATE, _SHORTEST), _LONGEST)
+        if now.phase in (Phase.PAUSED, Phase.DONE):
+            every = min(every, _SHORTEST)
+        urgent = _urgent(now) != _urgent(saved)
+        wait = min(every, _RETRY_SECONDS) if urgent and not self._unsaved else every
+        if (urgent or _routine(now) != _routine(saved)) and time.monotonic() - self._tried_at >= wait:
+            self._due.set()
+
+    async def run(self, gossip: GossipThread) -> None:
         while True:
-            await asyncio.sleep(min(self._every, 0.25))
-            if self._suspect():
-                continue
-            version, waited = self._version(), time.monotonic() - last
-            urgent = version[0] != self._saved[0] and "saving" not in self._replica.notes
-            resting = self._replica.member.standing.phase in (Phase.PAUSED, Phase.DONE)
-            if urgent or (
-                version != self._saved and waited >= min(self._every, _SHORTEST if resting else _LONGEST)
-            ):
-                self._writing = asyncio.create_task(self._save())
-                await asyncio.shield(self._writing)
-                last = time.monotonic()
+            await self._due.wait()
+            await asyncio.shield(self._save(gossip))
+            self._due.clear()
 
-    async def finish(self) -> None:
-        if self._writing:
-            await self._writing
-        if self._version() != self._saved and not self._suspect():
-            await self._save()
-            if problem := self._replica.notes.get("saving"):
-                raise MoniquaError(problem)
+    async def finish(self, gossip: GossipThread) -> None:
+        await self._save(gossip)
+        if self._unsaved:
+            raise MoniquaError(self._unsaved.text)
 
-    async def _save(self) -> None:
-        replica, version = self._replica, self._version()
-        if checkpoint := replica.snapshot():
+    async def _save(self, gossip: GossipThread) -> None:
+        def take(core: Gossip, now: float) -> tuple[Snapshot, Checkpoint | None]:
+            at, saved = core.snapshot(now), self._saved
+            changed = saved and (_urgent(at), _routine(at)) != (_urgent(saved), _routine(saved))
+            return at, core.checkpoint(now) if changed else None
+
+        async with self._disk:
             try:
-                await in_thread(lambda: replica.save(checkpoint))
-                self._saved = version
-                replica.notes.pop("saving", None)
+                snapshot, checkpoint = await gossip.ask(take)
+                if checkpoint:
+                    await in_thread(lambda: self._write(checkpoint, snapshot.id))
+                    self._saved, self._unsaved = snapshot, None
             except MoniquaError as error:
-                replica.notes["saving"] = f"No checkpoint was saved; earlier ones are intact. {error}"
+                self._unsaved = Problem(
+                    Code.NOT_SAVED, f"No checkpoint was saved; earlier ones are intact. {error}"
+                )
+            self._tried_at = time.monotonic()
+
+    def _write(self, checkpoint: Checkpoint, node: int) -> None:
+        if node != self._stored_id:
+            self._state.set_node_id(node)
+            self._stored_id = node
+        self._checkpoints.save(checkpoint)

@@ -4,41 +4,22 @@ import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from moniqua._util.arrays import Array, Floats
+from moniqua._util.arrays import Array
 from moniqua._util.files import replacing
 from moniqua.errors import MoniquaError
+from moniqua.gossip.checkpoint import Checkpoint, Metadata
 
 FORMAT = 1
 _OPTIMIZER = "optimizer."
 _SCRATCH = ".checkpoint-scratch"
 _DAMAGE = (OSError, SafetensorError, ValidationError, KeyError, ValueError, TypeError)
-
-
-class Facts(BaseModel):
-    job: str
-    total: int
-    start: int
-    paused: bool
-    finished: bool
-    finished_alone: bool
-    listed: list[str]  # peers that the user named
-    known: dict[str, int]  # the id last found at each address
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    weights: Floats
-    optimizer: dict[str, Array]
-    roster: bytes
-    facts: Facts
 
 
 def _digest(facts: str, arrays: dict[str, Array]) -> str:
@@ -50,6 +31,8 @@ def _digest(facts: str, arrays: dict[str, Array]) -> str:
 
 
 class Checkpoints:
+    """The checkpoint files of one state folder. A save never deletes the last one known to be good."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._good: Path | None = None
@@ -64,7 +47,7 @@ class Checkpoints:
         found = set()
         for path in self._files():
             with suppress(*_DAMAGE), safe_open(path, "numpy") as file:
-                found.add(Facts.model_validate_json(file.metadata()["facts"]).job)
+                found.add(Metadata.model_validate_json(file.metadata()["facts"]).job)
         return found
 
     @property
@@ -76,7 +59,7 @@ class Checkpoints:
         self.damaged = []
         for path in self._files():
             if checkpoint := _read(path):
-                if checkpoint.facts.job != job:
+                if checkpoint.metadata.job != job:
                     raise MoniquaError(
                         f"{self._folder} holds the progress of another job; its settings cannot change. "
                         "Give this job its own --state."
@@ -89,7 +72,7 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         arrays = {_OPTIMIZER + name: array for name, array in checkpoint.optimizer.items()}
         arrays |= {"weights": checkpoint.weights, "roster": np.frombuffer(checkpoint.roster, np.uint8)}
-        facts = checkpoint.facts.model_dump_json()
+        facts = checkpoint.metadata.model_dump_json()
         metadata = {"format": str(FORMAT), "facts": facts, "sha256": _digest(facts, arrays)}
         files = self._files()
         path = self._folder / f"checkpoint-{self.next_number:09}.safetensors"
@@ -127,7 +110,7 @@ def _read(path: Path) -> Checkpoint | None:
             if int(metadata["format"]) > FORMAT:
                 raise MoniquaError(f"A newer release of Moniqua wrote {path}. Upgrade this one.")
             return None
-        facts = Facts.model_validate_json(metadata["facts"])
+        facts = Metadata.model_validate_json(metadata["facts"])
     except PermissionError:
         raise MoniquaError(f"Cannot read {path}. Run as the daemon's user.") from None
     except _DAMAGE:

@@ -31,7 +31,7 @@ class StateFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Hold the folder for one daemon. The system lets go of the lock if the daemon is killed."""
-        lock = FileLock(self._lock, timeout=1)
+        lock = FileLock(self._lock, timeout=1, thread_local=False)
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock.acquire()

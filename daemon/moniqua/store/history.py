@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple, fields, replace
+from functools import partial
 from math import isfinite
 from pathlib import Path
 
@@ -16,19 +17,25 @@ from moniqua.errors import MoniquaError
 from moniqua.status import BUSY_STATES, STATES, HistoryRow, NodeStatus
 
 COLUMNS = tuple(field.name for field in fields(HistoryRow))
-MAX_ROWS = 10_000  # in the file, which is then thinned. Only changes of state can make so many
+MAX_ROWS = 10_000  # A file with more is thinned. Only changes of state can make so many.
 _HEADER = ",".join(COLUMNS) + "\n"
-_SPACING = 1 / 200  # between rows, as a share of the time trained: a year takes 2,600 rows
+_SPACING = 1 / 200  # Rows are this share of the time trained apart, so a year takes 2,600.
 
 
 class History:
+    """Owns the rows, and keeps the file in step with them."""
+
     def __init__(
-        self, path: Path, status: Callable[[], NodeStatus], clock: Callable[[], float] = time.monotonic
+        self,
+        path: Path,
+        status: Callable[[], NodeStatus],
+        clock: Callable[[], float] = time.monotonic,
+        submit: Callable[[Callable[[], None]], None] = lambda write: write(),
     ) -> None:
-        """The caller must hold the state folder."""
-        self._path, self._status, self._clock = path, status, clock
+        """The caller must hold the state folder. `submit` runs each write, in order, now or later."""
+        self._path, self._status, self._clock, self._submit = path, status, clock, submit
         self._rows: list[HistoryRow] = []
-        self._in_step = self._load()  # whether the file holds these rows and nothing else
+        self._in_step = self._load()  # The file holds the rows written so far, and nothing else.
         last = self._rows[-1] if self._rows else None
         self._earlier_bytes = (last.bytes_sent, last.bytes_received) if last else (0, 0)
         self._seconds = last.seconds if last else 0.0
@@ -88,15 +95,19 @@ class History:
 
     def _add(self, row: HistoryRow) -> None:
         self._rows.append(row)
-        if len(self._rows) > MAX_ROWS:
-            self._rows, self._in_step = _thinned(self._rows, MAX_ROWS // 2), False
-        append, self._in_step = self._in_step, False
+        if thin := len(self._rows) > MAX_ROWS:
+            self._rows = _thinned(self._rows, MAX_ROWS // 2)
+        self._submit(partial(self._write, self._rows, len(self._rows), thin))
+
+    def _write(self, rows: list[HistoryRow], count: int, afresh: bool) -> None:
+        """Make the file hold the first `count` rows."""
+        append, self._in_step = self._in_step and not afresh, False
         with suppress(OSError, MoniquaError):
             if append and self._path.exists():
                 with self._path.open("ab") as file:
-                    file.write(_line(row).encode())
+                    file.write(_line(rows[count - 1]).encode())
             else:
-                write_atomically(self._path, "".join([_HEADER, *map(_line, self._rows)]).encode())
+                write_atomically(self._path, "".join([_HEADER, *map(_line, rows[:count])]).encode())
             self._in_step = True
 
 

@@ -58,9 +58,9 @@ def export_stored(path: Path | str) -> tuple[bytes, list[str]]:
             f"The daemon of {state.path} is not running, and the folder holds {lacks}. Check --state."
         )
     warnings = [f"The checkpoint {name} is corrupt; exported an earlier one." for name in checkpoints.damaged]
-    if not checkpoint.facts.finished:
+    if not checkpoint.metadata.finished:
         warnings.append("The job was not done, so this is one node's own model and not the fleet's average.")
-    elif checkpoint.facts.finished_alone:
+    elif checkpoint.metadata.finished_alone:
         warnings.append("No peer was in reach at the end, so this model may not be the fleet's average.")
     layout, _ = read_weights(job.model, job.settings.training.freeze)
     return with_weights(job.model, layout, checkpoint.weights).SerializeToString(), warnings

@@ -33,6 +33,12 @@ class Optimizer:
         """The live buffers, not copies."""
         return dict(self._state)
 
+    @property
+    def velocity(self) -> Floats | None:
+        """SGD's live momentum. The next step moves the weights by about minus the rate times this."""
+        sgd = self._settings.optimizer == "sgd" and self._settings.momentum
+        return self._state["momentum"] if sgd else None
+
     def restore(self, state: Mapping[str, Array]) -> None:
         shapes = {name: buffer.shape for name, buffer in self._state.items()}
         if {name: buffer.shape for name, buffer in state.items()} != shapes:

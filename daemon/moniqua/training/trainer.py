@@ -56,7 +56,7 @@ class Trainer:
         self._out = aligned_zeros(self.weights.size)
         self._trained, self._statistics = np.split(self.weights, [trained])
         self.gradients, self._changes = np.split(self._out, [trained])
-        self._optimizer = Optimizer(settings, trained)
+        self.optimizer = Optimizer(settings, trained)
         self._norm = nan  # of a gradient that is finite and not yet applied
         self._step: Step | None = None
         self._shapes: list[tuple[int, ...]] = []
@@ -95,19 +95,19 @@ class Trainer:
         """Apply the last gradient, once, if it was finite. `scale` multiplies the optimizer's step."""
         if not isfinite(self._norm):
             return
-        self._optimizer.update(self._trained, self.gradients, self._norm, float(rate * scale))
+        self.optimizer.update(self._trained, self.gradients, self._norm, float(rate * scale))
         if self._changes.size:
             self._statistics += self._changes
         self._norm = nan
 
     def state(self) -> dict[str, Array]:
-        return self._optimizer.state()
+        return self.optimizer.state()
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        self._optimizer.restore(state)
+        self.optimizer.restore(state)
 
     def reset(self) -> None:
-        self._optimizer.reset()
+        self.optimizer.reset()
 
     def _open(self, batch: Batch) -> Step:
         model, settings = self._model, self._settings

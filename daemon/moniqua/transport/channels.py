@@ -11,7 +11,6 @@ from moniqua.transport.tls import SERVER_NAME, Certificates
 
 CHUNK_BYTES = 1 << 16
 CONNECT_SECONDS = 6  # gRPC gives a connection its `min_reconnect_backoff_ms` to come up
-WRONG_TOKEN = "Wrong token"
 REFUSED = grpc.StatusCode.FAILED_PRECONDITION  # carries a MoniquaError's text
 
 # gRPC has one code for every failure to connect, so the cause is read from its text.
@@ -86,7 +85,7 @@ def explain(error: grpc.RpcError, address: str) -> MoniquaError:
         return MoniquaError(plain(details))
     if any(sign in details for sign in _OTHER_AUTHORITY):
         return WrongTokenError(
-            f"{WRONG_TOKEN}: {address} has another. Copy `token` from that fleet's job folder."
+            f"Wrong token: {address} has another. Copy `token` from that fleet's job folder."
         )
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return unreachable(address, "no answer")

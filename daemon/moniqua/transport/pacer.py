@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-FRAMING = 5  # bytes that gRPC adds to a message, which a status counts too
 _HEADER_BYTES = 160  # HTTP/2, TLS, TCP and IP around a message, and a share of acknowledgements
 _PACKET_SHARE = 1.06  # the same for each further packet
 

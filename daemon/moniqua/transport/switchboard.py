@@ -1,4 +1,4 @@
-"""Carries a Member's links over gRPC streams: dials, reads, writes and keeps its time."""
+"""Carries gossip's links over gRPC streams: it dials, reads and writes, and knows nothing of the frames."""
 
 import asyncio
 import logging
@@ -7,202 +7,186 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from moniqua._util.addresses import split_address
 from moniqua._util.threads import in_thread
-from moniqua.errors import MoniquaError
-from moniqua.gossip.core import Member
-from moniqua.gossip.link import Link
-from moniqua.gossip.membership.roster import Phase
+from moniqua.errors import Code, MoniquaError, Problem
+from moniqua.gossip.core import Gossip
+from moniqua.gossip.link import FRAMING, Link
+from moniqua.gossip.outputs import Dial, HangUp, Send, Traffic
+from moniqua.gossip.snapshot import Snapshot
 from moniqua.transport import channels
-from moniqua.transport.pacer import FRAMING, Pacer
-from moniqua.v1.peer_pb2 import Frame
+from moniqua.transport.pacer import Pacer
 
 log = logging.getLogger(__name__)
 
-LINK_METHOD = "/moniqua.v1.Peer/Link"
-MAX_FRAMES = 20_000  # a second, on one link
-MAX_QUEUED = 16 << 20  # bytes that a peer has not read
-MAX_STREAMS = 128
-_TICK, _SLOW_TICK = 0.05, 0.25  # seconds
-_FAREWELL = 0.5  # seconds that a closed link gets to send its last frames
-_RESOLVE_SECONDS = 3.0
-_OVERHEAD = 64  # bytes of memory around a queued message
-
+T = TypeVar("T")
 Read = Callable[[], Awaitable[Any]]
 Write = Callable[[bytes], Awaitable[None]]
 
+LINK_METHOD = "/moniqua.v1.Peer/Link"
+MAX_FRAMES = 20_000  # One link may bring this many in a second.
+MAX_QUEUED = 16 << 20  # A peer may leave this many bytes unread.
+MAX_STREAMS = 128
+_READ_AHEAD = 1 << 20  # A reader waits for gossip to catch up after this many bytes.
+_OVERHEAD = 256  # A queued message takes about this many bytes of memory beyond its own.
+_FAREWELL_SECONDS = 0.5  # A closed link gets this long to send its last frames.
+_RESOLVE_SECONDS = 3.0
+_LOST = Problem(Code.LINK_LOST, "connection lost")
+
+
+class Host(Protocol):
+    """Runs work on the thread that owns the gossip core. `node/gossiping.py` has the real one."""
+
+    snapshot: Snapshot
+
+    def post(self, work: Callable[[Gossip, float], object]) -> None: ...
+    async def ask(self, work: Callable[[Gossip, float], T]) -> T: ...
+
 
 @dataclass
-class _Wire:
+class _Stream:
     queue: deque[bytes] = field(default_factory=deque)
-    queued: int = 0  # bytes
-    mail: asyncio.Event = field(default_factory=asyncio.Event)
+    queued_bytes: int = 0
+    wake_writer: asyncio.Event = field(default_factory=asyncio.Event)
     closed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Switchboard:
-    def __init__(
-        self, member: Member, credentials: grpc.ChannelCredentials, pacer: Pacer, changed: Callable[[], None]
-    ) -> None:
-        self._member, self._credentials, self._pacer, self._changed = member, credentials, pacer, changed
-        self._wires: dict[Link, _Wire] = {}
+    """Owns the streams and their queues, on the event loop. It bounds what a peer can make it hold."""
+
+    def __init__(self, host: Host, credentials: grpc.ChannelCredentials, pacer: Pacer) -> None:
+        self._host, self._credentials, self._pacer = host, credentials, pacer
+        self._streams: dict[Link, _Stream] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._names: set[str] = set()
+        self._dials: dict[str, int] = {}  # It counts the failed dials of each host name since one worked.
         self._open = True
-        self.names: dict[str, list[str]] = {}  # the addresses of each peer that the user listed
-        self.unresolved: dict[str, str] = {}
-        self.first_answers: dict[str, str] = {}  # how the first try at each listed address ended
         self.bytes_sent = self.bytes_received = 0
 
     def add(self, name: str) -> None:
-        if name not in self.names:
-            self.names[name] = []
-            self._member.overlay.resolve(name, [])  # a lockstep job waits for it
+        """Keep trying a peer that the user has listed."""
+        if name not in self._names:
+            self._names.add(name)
+            self._host.post(lambda gossip, _: gossip.resolved(name, []))
             self._spawn(self._follow(name))
 
-    def reaches(self, name: str) -> bool:
-        """Whether a living node of this fleet is at any of a listed name's addresses."""
-        targets, alive = self._member.overlay.targets, self._member.standing.alive_ids
-        return any(address in targets and targets[address].id in alive for address in self.names[name])
-
-    def advance(self) -> None:
-        """Let the member act on something that changed outside it."""
-        if self._open:
-            self._member.advance(time.monotonic())
-            self.flush()
-
-    def flush(self) -> None:
-        for link, wire in self._wires.items():
-            if link.outbox:
-                for frame in link.outbox:
-                    frame.steps = self._member.progress.steps
-                    wire.queue.append(frame.SerializeToString())
-                    wire.queued += len(wire.queue[-1]) + _OVERHEAD
-                link.outbox.clear()
-                wire.mail.set()
-            if wire.queued > MAX_QUEUED:
-                self._member.close(link, "the peer does not read its messages", time.monotonic(), down=True)
-            if link.closed:
-                wire.closed.set()
-        self._changed()
-
-    async def run(self) -> None:
-        while True:
-            for address in self._member.tick(time.monotonic()):
+    def carry_out(self, traffic: Traffic) -> None:
+        match traffic:
+            case Dial(address) if self._open:
                 self._spawn(self._dial(address))
-            self.flush()
-            await asyncio.sleep(self.tick_seconds)
+            case Send(link, messages) if (stream := self._streams.get(link)) and not stream.closed.is_set():
+                stream.queue += messages
+                stream.queued_bytes += sum(len(message) + _OVERHEAD for message in messages)
+                stream.wake_writer.set()
+                if stream.queued_bytes > MAX_QUEUED:
+                    self._drop(link, Problem(Code.PROTOCOL_BREACH, "the peer does not read its messages"))
+                    stream.closed.set()
+            case HangUp(link) if stream := self._streams.get(link):
+                stream.closed.set()
 
-    @property
-    def tick_seconds(self) -> float:
-        """Longer while little happens: each wake-up costs an idle device power."""
-        progress, phase = self._member.progress, self._member.standing.phase
-        slow = progress.running and progress.step_seconds > _SLOW_TICK
-        return _SLOW_TICK if slow or phase in (Phase.PAUSED, Phase.DONE, Phase.FAILED) else _TICK
-
-    async def hang_up(self, reason: str) -> None:
+    async def close(self) -> None:
+        """Call once gossip has closed its links, so that their last frames can go out."""
         self._open = False
-        for link in list(self._member.links):
-            self._member.close(link, reason, time.monotonic(), leaving=True)
-        self.flush()
-        deadline = time.monotonic() + 2 * _FAREWELL
-        while self._wires and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
+        if writers := [task for task in self._tasks if task.get_name() == "writer"]:
+            await asyncio.wait(writers, timeout=_FAREWELL_SECONDS)
+        if readers := [task for task in self._tasks if task.get_name() == "reader"]:
+            await asyncio.wait(readers, timeout=_FAREWELL_SECONDS)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def carry(self, link: Link, read: Read, write: Write) -> None:
         """Serve one stream until either end closes it."""
-        if not self._open or len(self._wires) >= MAX_STREAMS:
+        if not self._open or len(self._streams) >= MAX_STREAMS:
             if link.dialled:
-                self._member.overlay.failed(link.dialled, "too many connections", time.monotonic())
+                self._dial_failed(link.dialled, Problem(Code.LINK_UNWANTED, "too many connections"))
             return
-        wire = self._wires[link] = _Wire()
-        self._member.connected(link, time.monotonic())
-        tasks = [self._spawn(self._read(link, read)), self._spawn(self._write(link, write, wire))]
+        stream = self._streams[link] = _Stream()
+        self._host.post(lambda gossip, now: gossip.connected(link, now))
+        tasks = (
+            self._spawn(self._read(link, read), "reader"),
+            self._spawn(self._write(write, stream), "writer"),
+        )
         try:
-            self.flush()
-            await wire.closed.wait()
-            wire.mail.set()
+            await stream.closed.wait()
+            stream.wake_writer.set()
             # Hanging up discards what is still on its way, so the dialler lets the other end do it.
-            await asyncio.wait(tasks if link.dialled else tasks[1:], timeout=_FAREWELL)
+            await asyncio.wait(tasks if link.dialled else tasks[1:], timeout=_FAREWELL_SECONDS)
         finally:
             for task in tasks:
                 task.cancel()
-            del self._wires[link]
-            self._member.close(link, "connection lost", time.monotonic(), down=True)
-            link.outbox.clear()
+            del self._streams[link]
+            self._drop(link, _LOST)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
+    def _spawn(self, work: Coroutine[Any, Any, None], name: str | None = None) -> asyncio.Task[None]:
+        task = asyncio.create_task(work, name=name)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def _drop(self, link: Link, why: Problem) -> None:
+        self._host.post(lambda gossip, now: gossip.disconnected(link, why, now))
+
+    def _dial_failed(self, address: str, why: Problem) -> None:
+        self._host.post(lambda gossip, now: gossip.dial_failed(address, why, now))
+
     async def _read(self, link: Link, read: Read) -> None:
-        reason, second, frames = "connection lost", 0, 0
+        why, second, frames, ahead = _LOST, 0, 0, 0
         try:
-            while isinstance(data := await read(), bytes):
-                now = time.monotonic()
-                second, frames = int(now), frames + 1 if int(now) == second else 1
+            while isinstance(message := await read(), bytes):
+                now = int(time.monotonic())
+                second, frames = now, frames + 1 if now == second else 1
                 if frames > MAX_FRAMES:
-                    reason = f"the peer sent over {MAX_FRAMES:,} messages in a second"
+                    why = Problem(
+                        Code.PROTOCOL_BREACH, f"the peer sent over {MAX_FRAMES:,} messages in a second"
+                    )
                     break
-                link.bytes_received += len(data) + FRAMING
-                self.bytes_received += len(data) + FRAMING
-                self._member.receive(link, Frame.FromString(data), now)
-                self.flush()
+                self.bytes_received += len(message) + FRAMING
+                self._host.post(partial(_receive, link, message))
+                if (ahead := ahead + len(message) + _OVERHEAD) > _READ_AHEAD:
+                    ahead = await self._host.ask(lambda *_: 0)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                reason = "a message or the number of calls was over the limit"
-            elif not link.id:
-                reason = str(channels.explain(error, link.dialled or link.host))
-        except DecodeError:
-            reason = "the peer sent a malformed message"
+                why = Problem(Code.PROTOCOL_BREACH, "a message or the number of calls was over the limit")
+            elif not second:
+                why = channels.explain(error, link.dialled or link.host).problem
         except grpc.aio.BaseError:
             pass
-        except Exception:
-            log.exception("a message from %s could not be handled", link.name or link.host)
-            reason = "a fault in Moniqua; please report the log"
-        self._member.close(link, reason, time.monotonic(), down=True)
-        self.flush()
+        self._drop(link, why)
 
-    async def _write(self, link: Link, write: Write, wire: _Wire) -> None:
+    async def _write(self, write: Write, stream: _Stream) -> None:
         # The reader sees the same failure, and reports it.
         with suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
-            while wire.queue or not wire.closed.is_set():
-                if not wire.queue:
-                    wire.mail.clear()
-                    await wire.mail.wait()
+            while stream.queue or not stream.closed.is_set():
+                if not stream.queue:
+                    stream.wake_writer.clear()
+                    await stream.wake_writer.wait()
                     continue
-                data = wire.queue.popleft()
-                wire.queued -= len(data) + _OVERHEAD
-                await self._pacer.wait(len(data))
-                link.bytes_sent += len(data) + FRAMING
-                self.bytes_sent += len(data) + FRAMING
-                await write(data)
+                message = stream.queue.popleft()
+                stream.queued_bytes -= len(message) + _OVERHEAD
+                await self._pacer.wait(len(message))
+                self.bytes_sent += len(message) + FRAMING
+                await write(message)
 
     async def _dial(self, address: str) -> None:
-        overlay = self._member.overlay
-        target = overlay.targets.get(address)
         try:
-            answer = await self._connect(address, target.failures if target else 0)
+            found = await in_thread(lambda: channels.resolve(address))
+            attempt = self._dials.get(address, 0)
+            if len(found) > 1:  # If this dial fails, the next one tries the name's next address.
+                self._dials[address] = attempt + 1
+            await self._connect(address, found[attempt % len(found)])
+            self._dials.pop(address, None)
         except MoniquaError as error:
-            overlay.failed(address, answer := str(error), time.monotonic())
-        if target and target.listed:
-            self.first_answers.setdefault(address, answer)
+            self._dial_failed(address, error.problem)
 
-    async def _connect(self, address: str, attempt: int) -> str:
-        """Returns why the link ended. There is no link until the peer has answered."""
-        found = await in_thread(lambda: channels.resolve(address))
-        resolved, options = found[attempt % len(found)], channels.CLIENT_OPTIONS
-        link = Link(split_address(resolved)[0], dialled=address)
-        async with grpc.aio.secure_channel(channels.target(resolved), self._credentials, options) as channel:
+    async def _connect(self, address: str, resolved: str) -> None:
+        target, options = channels.target(resolved), channels.CLIENT_OPTIONS
+        async with grpc.aio.secure_channel(target, self._credentials, options) as channel:
             call: grpc.aio.StreamStreamCall[bytes, bytes] = channel.stream_stream(LINK_METHOD)()
             try:
                 await asyncio.wait_for(call.wait_for_connection(), channels.CONNECT_SECONDS)
@@ -210,23 +194,31 @@ class Switchboard:
                 raise channels.unreachable(address, "no answer") from None
             except grpc.RpcError as error:
                 raise channels.explain(error, address) from None
-            await self.carry(link, call.read, call.write)
-        return link.closed or ""
+            await self.carry(Link(split_address(resolved)[0], dialled=address), call.read, call.write)
 
     async def _follow(self, name: str) -> None:
-        """Keep a listed name resolved: devices move, and a service's name gains addresses."""
-        overlay = self._member.overlay
+        """Keep a listed name resolved, because devices move and a service's name gains addresses."""
         while True:
             try:
-                addresses = await in_thread(lambda: channels.resolve(name))
-                self.unresolved.pop(name, None)
-                self.names[name] = addresses
-                overlay.resolve(name, addresses)
-                if addresses == [name]:
-                    return
+                found: list[str] | Problem = await in_thread(lambda: channels.resolve(name))
             except MoniquaError as error:
-                self.unresolved[name] = str(error)
-            for _ in range(10):  # a name that works is looked up a tenth as often
+                found = error.problem
+            self._host.post(partial(_resolved, name, found))
+            if found == [name]:
+                return
+            for _ in range(10):  # A name that works is looked up a tenth as often.
                 await asyncio.sleep(_RESOLVE_SECONDS)
-                if name in self.unresolved or not self.reaches(name):
+                if isinstance(found, Problem) or not self._host.snapshot.listed[name].reached:
                     break
+
+
+def _resolved(name: str, found: list[str] | Problem, gossip: Gossip, _: float) -> None:
+    gossip.resolved(name, found)
+
+
+def _receive(link: Link, message: bytes, gossip: Gossip, now: float) -> None:
+    try:
+        gossip.receive(link, message, now)
+    except Exception:
+        log.exception("a message from %s could not be handled", link.peer.name or link.host)
+        gossip.disconnected(link, Problem(Code.OTHER, "a fault in Moniqua; please report the log"), now)

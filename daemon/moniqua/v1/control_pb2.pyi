@@ -197,6 +197,7 @@ class NodeStatus(_message.Message):
     SECONDS_LEFT_FIELD_NUMBER: _builtins.int
     TRANSFER_SHARE_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
+    WARNING_CODES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     address: _builtins.str
     state: _builtins.str
@@ -225,6 +226,10 @@ class NodeStatus(_message.Message):
     def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PeerStatus]: ...
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def warning_codes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """one for each warning, for programs to act on"""
+
     def __init__(
         self,
         *,
@@ -247,10 +252,11 @@ class NodeStatus(_message.Message):
         seconds_left: _builtins.float | None = ...,
         transfer_share: _builtins.float | None = ...,
         id: _builtins.int = ...,
+        warning_codes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_loss", b"_loss", "_seconds_left", b"_seconds_left", "_transfer_share", b"_transfer_share", "accuracy", b"accuracy", "loss", b"loss", "seconds_left", b"seconds_left", "transfer_share", b"transfer_share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_loss", b"_loss", "_seconds_left", b"_seconds_left", "_transfer_share", b"_transfer_share", "accuracy", b"accuracy", "address", b"address", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "exchanges", b"exchanges", "fleet_steps", b"fleet_steps", "float32_bytes", b"float32_bytes", "id", b"id", "loss", b"loss", "name", b"name", "peers", b"peers", "provider", b"provider", "samples", b"samples", "seconds_left", b"seconds_left", "state", b"state", "steps", b"steps", "total_steps", b"total_steps", "transfer_share", b"transfer_share", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_loss", b"_loss", "_seconds_left", b"_seconds_left", "_transfer_share", b"_transfer_share", "accuracy", b"accuracy", "address", b"address", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "exchanges", b"exchanges", "fleet_steps", b"fleet_steps", "float32_bytes", b"float32_bytes", "id", b"id", "loss", b"loss", "name", b"name", "peers", b"peers", "provider", b"provider", "samples", b"samples", "seconds_left", b"seconds_left", "state", b"state", "steps", b"steps", "total_steps", b"total_steps", "transfer_share", b"transfer_share", "warning_codes", b"warning_codes", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__accuracy: _TypeAlias = _typing.Literal["accuracy"]  # noqa: Y015
     _WhichOneofArgType__accuracy: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy"]  # noqa: Y015

@@ -152,19 +152,19 @@ class Bye(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REASON_FIELD_NUMBER: _builtins.int
-    LEAVING_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
-    leaving: _builtins.bool
-    """the node is going, and not only this link"""
+    code: _builtins.str
+    """of the reason; "leaving" says that the node is going, and not only this link"""
     def __init__(
         self,
         *,
         reason: _builtins.str = ...,
-        leaving: _builtins.bool = ...,
+        code: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["leaving", b"leaving", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -378,7 +378,7 @@ class Ready(_message.Message):
     ROUND_FIELD_NUMBER: _builtins.int
     CLOCK_FIELD_NUMBER: _builtins.int
     DEGREE_FIELD_NUMBER: _builtins.int
-    CALM_FIELD_NUMBER: _builtins.int
+    AGREED_HOPS_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     founder: _builtins.int
@@ -391,7 +391,7 @@ class Ready(_message.Message):
     """the fleet's steps before this round"""
     degree: _builtins.int
     """the sender's edges"""
-    calm: _builtins.int
+    agreed_hops: _builtins.int
     """hops around the sender that agree, once the steps are over"""
     last: _builtins.bool
     """the sender has no part in this round, or in any later one of the epoch"""
@@ -404,12 +404,12 @@ class Ready(_message.Message):
         round: _builtins.int = ...,
         clock: _builtins.int = ...,
         degree: _builtins.int = ...,
-        calm: _builtins.int = ...,
+        agreed_hops: _builtins.int = ...,
         last: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calm", b"calm", "clock", b"clock", "degree", b"degree", "epoch", b"epoch", "founder", b"founder", "last", b"last", "members", b"members", "round", b"round"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agreed_hops", b"agreed_hops", "clock", b"clock", "degree", b"degree", "epoch", b"epoch", "founder", b"founder", "last", b"last", "members", b"members", "round", b"round"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,8 +1,8 @@
-"""One exchange with one neighbour: runs its plans through the codec, turn by turn.
+"""One exchange with one neighbour, which runs a transfer's rounds through the codec.
 
-Each lane is a rally. The opener sends probes; the server answers with codes; the opener moves, and sends
-the differences with its next probes; the server moves and answers again. So a cut leaves the opener ahead
-by at most one round a lane, and nothing else is half done.
+The two ends take turns on each lane. The opener sends probes, and the server answers with codes. The opener
+moves, and sends the differences with its next probes. The server moves, and answers again. So a cut link
+leaves the opener ahead by at most one round a lane, and nothing else is half done.
 """
 
 from math import isfinite
@@ -12,7 +12,7 @@ from moniqua.codec.generator import derive
 from moniqua.codec.rounds import OpeningSide, Round, ServingSide
 from moniqua.codec.sides import opener, server
 from moniqua.errors import PeerError
-from moniqua.gossip.exchange.transfers import FLOAT32_BITS, LANES, MAX_WINDOW, MIN_WINDOW, Trade
+from moniqua.gossip.exchange.transfers import FLOAT32_BITS, LANES, MAX_WINDOW, MIN_WINDOW, Transfer
 from moniqua.gossip.settings import MAX_RANK
 from moniqua.v1.peer_pb2 import Terms, Turn
 
@@ -30,9 +30,10 @@ def check_terms(seed: int, terms: Terms) -> None:
 
 
 class _Lane:
-    def __init__(self, trade: Trade, index: int) -> None:
-        self._trade, self._plan, self._seed = trade, trade.plan(index), derive(trade.seed, index)
-        self.round: Round | None = next(self._plan, None)
+    def __init__(self, transfer: Transfer, index: int) -> None:
+        self._rounds, self._seed = transfer.rounds(index), derive(transfer.seed, index)
+        self.mismatches = 0
+        self.round: Round | None = next(self._rounds, None)
         self.opening: OpeningSide | None = None
         self.serving: ServingSide | None = None
 
@@ -42,24 +43,31 @@ class _Lane:
         return self._seed
 
     def advance(self, gap: Floats, mismatches: int) -> None:
-        self._trade.mismatches += mismatches
+        self.mismatches += mismatches
         self.opening = self.serving = None
         try:
-            self.round = self._plan.send(gap)
+            self.round = self._rounds.send(gap)
         except StopIteration:
             self.round = None
 
 
 class Exchange:
-    def __init__(self, trade: Trade, opened: bool, now: float) -> None:
-        self.trade, self.opened = trade, opened
-        self.started = self.heard = now
+    """One end of an exchange. It turns each `Turn` that arrives into the answer, and owns both lanes."""
+
+    def __init__(self, transfer: Transfer, opened: bool, now: float) -> None:
+        self.transfer, self.opened = transfer, opened
+        self.started = self.heard_at = now
         self.bytes = 0
-        self._lanes = [_Lane(trade, index) for index in range(LANES)]
+        self._lanes = [_Lane(transfer, index) for index in range(LANES)]
 
     @property
     def kind(self) -> int:
-        return self.trade.terms.kind
+        return self.transfer.terms.kind
+
+    @property
+    def mismatches(self) -> int:
+        """The blocks that were farther apart than a fixed theta."""
+        return sum(lane.mismatches for lane in self._lanes)
 
     @property
     def finished(self) -> bool:
@@ -68,7 +76,7 @@ class Exchange:
     def open(self) -> list[Turn]:
         turns = [self._probe(index, b"") for index, lane in enumerate(self._lanes) if lane.round]
         if turns and self.kind != Terms.ROUND:
-            turns[0].terms.CopyFrom(self.trade.terms)
+            turns[0].terms.CopyFrom(self.transfer.terms)
         return turns
 
     def receive(self, turn: Turn, now: float) -> Turn | None:
@@ -76,7 +84,7 @@ class Exchange:
         lane = self._lanes[turn.lane] if turn.lane < LANES else None
         if lane is None or lane.round is None:
             raise PeerError("sent a turn out of order")
-        self.heard = now
+        self.heard_at = now
         self.bytes += len(turn.differences) + len(turn.probes) + len(turn.codes)
         if lane.opening:
             gap, differences = lane.opening.decode(turn.codes)
@@ -88,7 +96,7 @@ class Exchange:
             return None
         lane.serving = server(lane.round, lane.fresh_seed(), turn.probes)
         self.bytes += len(lane.serving.codes)
-        return Turn(seed=self.trade.seed, lane=turn.lane, codes=lane.serving.codes)
+        return Turn(seed=self.transfer.seed, lane=turn.lane, codes=lane.serving.codes)
 
     def _probe(self, index: int, differences: bytes) -> Turn:
         lane, probes = self._lanes[index], b""
@@ -96,4 +104,4 @@ class Exchange:
             lane.opening = opener(lane.round, lane.fresh_seed())
             probes = lane.opening.probes
         self.bytes += len(differences) + len(probes)
-        return Turn(seed=self.trade.seed, lane=index, differences=differences, probes=probes)
+        return Turn(seed=self.transfer.seed, lane=index, differences=differences, probes=probes)

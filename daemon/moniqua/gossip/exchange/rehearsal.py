@@ -5,12 +5,14 @@ import numpy as np
 from moniqua._util.arrays import Tensor
 from moniqua.codec.scheme import Scheme
 from moniqua.gossip.exchange.exchange import Exchange
-from moniqua.gossip.exchange.transfers import MIN_WINDOW, Trade
-from moniqua.gossip.weights import Model
+from moniqua.gossip.exchange.transfers import MIN_WINDOW, Transfer
+from moniqua.gossip.weights import Weights
+from moniqua.training.optimizers import Optimizer
+from moniqua.training.settings import TrainingSettings
 from moniqua.v1.peer_pb2 import Terms
 
 
-def run_exchange(opener: Trade, server: Trade) -> int:
+def run_exchange(opener: Transfer, server: Transfer) -> int:
     """Returns the bytes of payload that would have crossed the link."""
     near, far = Exchange(opener, opened=True, now=0), Exchange(server, opened=False, now=0)
     turns = near.open()
@@ -23,10 +25,8 @@ def run_exchange(opener: Trade, server: Trade) -> int:
 def rehearse(*schemes: Scheme) -> None:
     """Runs the default codec, and any others that are given."""
     rng, layout = np.random.default_rng(0), (Tensor("matrix", (64, 64), 0),)
-    near, far = (Model(layout, rng.random(layout[0].size, np.float32)) for _ in range(2))
+    optimizer = Optimizer(TrainingSettings.model_validate({}), layout[0].size)
+    near, far = (Weights(layout, rng.random(layout[0].size, np.float32), optimizer) for _ in range(2))
     for kind, codec in [(Terms.PASS, Scheme()), *((Terms.SWEEP, scheme) for scheme in {Scheme(), *schemes})]:
         terms = Terms(kind=kind, bits=4, rank=2, window=MIN_WINDOW)
-        run_exchange(
-            Trade(near, terms, 1, 0.5, near.weights, scheme=codec),
-            Trade(far, terms, 1, -0.5, far.weights, scheme=codec),
-        )
+        run_exchange(Transfer(near, terms, 1, 0.5, scheme=codec), Transfer(far, terms, 1, -0.5, scheme=codec))

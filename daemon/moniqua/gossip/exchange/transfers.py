@@ -1,7 +1,8 @@
-"""What an exchange trades, round by round, and what it does with each gap.
+"""What an exchange transfers, round by round, and what it does with each gap.
 
-A plan is a generator that both sides run: it yields a Round and is sent the gap, server minus opener.
-Lane i of LANES takes every LANES-th window, so that one lane's reply crosses the other's request.
+A sweep transfers every weight. A pass transfers thin projections of each matrix, as PowerGossip does. Both
+ends run the same generator, which yields a `Round` and is sent the gap, server minus opener. The rounds are
+dealt to LANES lanes, so that one lane's reply crosses the other's request.
 """
 
 from collections.abc import Generator
@@ -18,39 +19,38 @@ from moniqua.codec.rounds import Round
 from moniqua.codec.scheme import Scheme
 from moniqua.codec.sketch import SKETCH_SIZE, norm, sketch
 from moniqua.errors import PeerError
-from moniqua.gossip.weights import Model
+from moniqua.gossip.weights import Weights
 from moniqua.v1.peer_pb2 import Terms
 
-Plan = Generator[Round, Floats, None]
+Rounds = Generator[Round, Floats, None]
 Bases = dict[str, Floats]
 
 LANES = 2
 FLOAT32_BITS = 32
-MIN_WINDOW, MAX_WINDOW = 1 << 12, 1 << 17  # values; the larger is 512 KiB as float32
-MIN_PASS_WINDOW = 1 << 15  # each further group of tensors costs a pass two more round trips
+MIN_WINDOW, MAX_WINDOW = 1 << 12, 1 << 17  # These count values. The larger is 512 KiB as float32.
+MIN_PASS_WINDOW = 1 << 15  # Each further group of tensors costs a pass two more round trips.
 
 
 @dataclass
-class Trade:
-    """One side's part in one exchange."""
+class Transfer:
+    """One side's part in one exchange: which values it offers, and where their moves go."""
 
-    model: Model
+    weights: Weights
     terms: Terms
     seed: int
-    share: float  # of the gap that this side adds to `target`: +1/2 opening, -1/2 serving, any in a copy
-    target: Floats
-    bases: Bases = field(default_factory=dict)  # what the last pass with this neighbour left
+    share: float  # This side adds this share of the gap: +1/2 if it opens, -1/2 if it serves, any in a copy.
+    target: Floats | None = None  # A copy compares and moves these values in place of the live weights.
+    sink: Array | None = None  # A sweep adds its moves to these values in place of the live weights.
+    bases: Bases = field(default_factory=dict)  # The last pass with this neighbour left these.
     scheme: Scheme = field(default_factory=Scheme)
-    sink: Array | None = None  # takes a sweep's moves in place of `target`
-    momentum: Floats | None = None  # a pass compares weights + lead * momentum: where they soon will be
-    lead: float = 0
-    values: int = 0  # exchanged so far
+    lead: float = 0  # A pass compares the weights plus this many times the momentum.
+    values: int = 0  # So many have been exchanged.
     moves: int = 0
-    mismatches: int = 0  # blocks that were farther apart than a fixed theta
-    removed: float = 0.0  # squared gap
-    direction: Floats = field(default_factory=lambda: np.zeros(SKETCH_SIZE, np.float32))  # of whole tensors
+    removed: float = 0.0  # This is the squared gap that the moves have closed.
+    # This is a sketch of the gap of the tensors that a pass sends whole.
+    direction: Floats = field(default_factory=lambda: np.zeros(SKETCH_SIZE, np.float32))
 
-    def plan(self, lane: int) -> Plan:
+    def rounds(self, lane: int) -> Rounds:
         return _quick_pass(self, lane) if self.terms.kind == Terms.PASS else _sweep(self, lane)
 
     def round(self, values: Floats, pieces: tuple[Piece, ...]) -> Round:
@@ -64,18 +64,19 @@ class Trade:
         )
 
 
-def _sweep(trade: Trade, lane: int) -> Plan:
-    model, sink = trade.model, trade.target if trade.sink is None else trade.sink
-    for start, end, pieces in model.windows(trade.terms.window)[lane::LANES]:
-        gap = yield trade.round(trade.target[start:end], pieces)
-        if trade.terms.kind != Terms.COPY:
-            trade.removed += model.check(gap, statistics=max(end - max(start, model.trained), 0))
+def _sweep(transfer: Transfer, lane: int) -> Rounds:
+    weights, target = transfer.weights, transfer.target
+    sink = target if transfer.sink is None else transfer.sink
+    for start, end, pieces in weights.windows(transfer.terms.window)[lane::LANES]:
+        gap = yield transfer.round((weights.values if target is None else target)[start:end], pieces)
+        if transfer.terms.kind != Terms.COPY:
+            transfer.removed += weights.check(gap, statistics=max(end - max(start, weights.trained), 0))
         elif not np.isfinite(norm(gap)):
             raise PeerError("sent weights that are not finite")
-        gap *= np.float32(trade.share)
-        with model.lock:
-            sink[start:end] += gap
-        trade.moves += 1
+        gap *= np.float32(transfer.share)
+        with weights.editing() as live:
+            (live if sink is None else sink)[start:end] += gap
+        transfer.moves += 1
 
 
 def _sides(tensor: Tensor) -> tuple[int, int]:
@@ -95,14 +96,14 @@ def values_a_rank(layout: Layout) -> int:
     return sum(sum(_sides(tensor)) for tensor in layout if _rank(tensor, 1))
 
 
-def _groups(model: Model, terms: Terms) -> list[list[Tensor]]:
+def _groups(layout: Layout, terms: Terms) -> list[list[Tensor]]:
     groups: list[list[Tensor]] = []
     room = 0
-    for tensor in model.layout:
+    for tensor in layout:
         rank = _rank(tensor, terms.rank)
         size = rank * max(_sides(tensor)) or tensor.size
         if not rank and size > MAX_WINDOW:
-            continue  # too long to project and too large to go whole: left to sweeps
+            continue  # It is too long to project and too large to go whole, so sweeps carry it.
         if size > room:
             groups.append([])
             room = max(terms.window, MIN_PASS_WINDOW)
@@ -111,9 +112,9 @@ def _groups(model: Model, terms: Terms) -> list[list[Tensor]]:
     return groups
 
 
-def _quick_pass(trade: Trade, lane: int) -> Plan:
-    for group in _groups(trade.model, trade.terms)[lane::LANES]:
-        yield from _pass_over(trade, group)
+def _quick_pass(transfer: Transfer, lane: int) -> Rounds:
+    for group in _groups(transfer.weights.layout, transfer.terms)[lane::LANES]:
+        yield from _pass_over(transfer, group)
 
 
 def _carve(buffer: Floats, shapes: list[tuple[int, ...]]) -> list[Floats]:
@@ -125,18 +126,17 @@ def _carve(buffer: Floats, shapes: list[tuple[int, ...]]) -> list[Floats]:
     return arrays
 
 
-def _pass_over(trade: Trade, group: list[Tensor]) -> Plan:
+def _pass_over(transfer: Transfer, group: list[Tensor]) -> Rounds:
     """One step of power iteration on each matrix's gap. The first round finds where the gap is largest,
     and the second measures it there, along with the tensors that go whole."""
-    ranks = {tensor.name: _rank(tensor, trade.terms.rank) for tensor in group}
+    ranks = {tensor.name: _rank(tensor, transfer.terms.rank) for tensor in group}
     wide = [tensor for tensor in group if ranks[tensor.name]]
     whole = [tensor for tensor in group if not ranks[tensor.name]]
-    matrices = [tensor.view(trade.target).reshape(_sides(tensor)) for tensor in wide]
-    small = [tensor.view(trade.target).reshape(-1) for tensor in whole]
+    weights = transfer.weights
 
     def basis(tensor: Tensor, vectors: Floats, side: int) -> Floats:
         return projection.orthonormalize(
-            vectors, ranks[tensor.name], derive(trade.seed, 2 * tensor.offset + side)
+            vectors, ranks[tensor.name], derive(transfer.seed, 2 * tensor.offset + side)
         )
 
     lefts = []
@@ -144,11 +144,12 @@ def _pass_over(trade: Trade, group: list[Tensor]) -> Plan:
         shapes: list[tuple[int, ...]] = [(ranks[tensor.name], _sides(tensor)[0]) for tensor in wide]
         pieces = tuple(Piece(rank * rows, True) for rank, rows in shapes)
         values = np.empty(sum(piece.size for piece in pieces), np.float32)
-        for tensor, matrix, out in zip(wide, matrices, _carve(values, shapes), strict=True):
-            known = trade.bases.get(tensor.name, np.empty((0, matrix.shape[1]), np.float32))
+        for tensor, out in zip(wide, _carve(values, shapes), strict=True):
+            matrix = tensor.view(weights.values).reshape(_sides(tensor))
+            known = transfer.bases.get(tensor.name, np.empty((0, matrix.shape[1]), np.float32))
             projection.project_rows(matrix, basis(tensor, known, 0), out)
-        gap = yield trade.round(values, pieces)
-        trade.model.check(gap, statistics=0)
+        gap = yield transfer.round(values, pieces)
+        weights.check(gap, statistics=0)
         lefts = [basis(tensor, part, 1) for tensor, part in zip(wide, _carve(gap, shapes), strict=True)]
 
     shapes = [(ranks[tensor.name], _sides(tensor)[1]) for tensor in wide]
@@ -161,23 +162,24 @@ def _pass_over(trade: Trade, group: list[Tensor]) -> Plan:
         for tensor, left, out in zip(wide, lefts, outs, strict=False):
             projection.project_columns(tensor.view(buffer).reshape(_sides(tensor)), left, out)
         for tensor, out in zip(whole, outs[len(wide) :], strict=True):
-            if tensor.offset < buffer.size:  # statistics have no momentum
+            if tensor.offset < buffer.size:  # Running statistics have no momentum.
                 out[:] = tensor.view(buffer).reshape(-1)
         return values
 
-    values = measure(trade.target)
-    if trade.momentum is not None:
-        values += np.float32(trade.lead) * measure(trade.momentum)
-    gap = yield trade.round(values, pieces)
+    values = measure(weights.values)
+    if transfer.lead and (momentum := weights.optimizer.velocity) is not None:
+        values += np.float32(transfer.lead) * measure(momentum)
+    gap = yield transfer.round(values, pieces)
 
     statistics = sum(tensor.size for tensor in whole if not tensor.trained)
-    trade.removed += trade.model.check(gap, statistics)
-    trade.direction += sketch(gap[gap.size - sum(tensor.size for tensor in whole) : gap.size - statistics])
-    parts, share = _carve(gap, shapes), np.float32(trade.share)
-    with trade.model.lock:
-        for matrix, left, part in zip(matrices, lefts, parts, strict=False):
+    transfer.removed += weights.check(gap, statistics)
+    transfer.direction += sketch(gap[gap.size - sum(tensor.size for tensor in whole) : gap.size - statistics])
+    parts, share = _carve(gap, shapes), np.float32(transfer.share)
+    with weights.editing() as live:
+        for tensor, left, part in zip(wide, lefts, parts, strict=False):
+            matrix = tensor.view(live).reshape(_sides(tensor))
             projection.add_product(matrix, np.ascontiguousarray(left.T) * share, part)
-        for source, part in zip(small, parts[len(wide) :], strict=True):
-            source += share * part
-    trade.bases.update((tensor.name, part.copy()) for tensor, part in zip(wide, parts, strict=False))
-    trade.moves += 1
+        for tensor, part in zip(whole, parts[len(wide) :], strict=True):
+            tensor.view(live).reshape(-1)[:] += share * part
+    transfer.bases.update((tensor.name, part.copy()) for tensor, part in zip(wide, parts, strict=False))
+    transfer.moves += 1

@@ -1,76 +1,115 @@
 """Beats show that a link is alive and time it. They also carry sketches, which give each neighbour's gap."""
 
+from collections import defaultdict
+from dataclasses import dataclass
 from math import inf
 
+from moniqua._util.arrays import Floats
 from moniqua.codec.rounds import read_floats, write_floats
 from moniqua.codec.sketch import SKETCH_SIZE
 from moniqua.errors import PeerError
-from moniqua.gossip.link import Link
-from moniqua.gossip.membership.census import Standing
-from moniqua.gossip.membership.roster import Phase
-from moniqua.gossip.weights import Model
+from moniqua.gossip.lifecycle import Lifecycle
+from moniqua.gossip.link import Link, Links
+from moniqua.gossip.membership.census import Census
+from moniqua.gossip.phases import Phase
+from moniqua.gossip.weights import Weights
 from moniqua.v1.peer_pb2 import Beat, Frame
 
-_IDLE_SECONDS = 3.0
-_SKETCH_RATE = 4e6  # values a second that a training node spends on sketches, which is about 1 ms
+_IDLE_SECONDS = 3.0  # Every link gets a beat at least this often.
+# While it trains, a node sends a sketch every so many steps, within these bounds in seconds.
+_SKETCH_STEPS, _SHORTEST, _LONGEST = 20, 1.5, 6.0
+_SKETCH_RATE = 4e6  # It sketches at most this many values a second, so a large model goes less often.
+
+
+@dataclass
+class _Heard:
+    beaten_at: float = -inf
+    pinged_at: float | None = None
+    sketch: Floats | None = None
+    sent_sketch: Floats | None = None
+    gap: float | None = None
 
 
 class Beats:
-    def __init__(self, model: Model, standing: Standing, links: list[Link]) -> None:
-        self._model, self._standing, self._links = model, standing, links
-        self._progress = standing.progress
-        self._measured = self._announced = -inf
+    """Owns each neighbour's latest sketch, and the timers of beats and pings."""
+
+    def __init__(self, weights: Weights, census: Census, lifecycle: Lifecycle, links: Links) -> None:
+        self._weights, self._census, self._lifecycle, self._links = weights, census, lifecycle, links
+        self._heard = defaultdict[Link, _Heard](_Heard)
+        self._measured_at = self._announced_at = -inf
+
+    @property
+    def _stepping(self) -> bool:
+        return self._lifecycle.training and self._census.samples > 0
 
     @property
     def _period(self) -> float:
-        """Seconds between sketches, while training. Slow steps change them slowly."""
-        return max(self._model.trained / _SKETCH_RATE, 1.5, min(20 * self._progress.step_seconds, 6))
+        by_steps = min(max(_SKETCH_STEPS * self._census.step_seconds, _SHORTEST), _LONGEST)
+        return max(by_steps, self._weights.trained / _SKETCH_RATE)
+
+    def gap(self, link: Link) -> float | None:
+        """The neighbour's distance, as `Weights.gap_to` gives it, or None while that is not known."""
+        return self._heard[link].gap if link in self._heard else None
+
+    def forget(self, link: Link) -> None:
+        self._heard.pop(link, None)
+
+    def expect_sketch(self, link: Link) -> None:
+        """Say that the neighbour has moved, so that its last sketch no longer counts."""
+        self._heard[link].sketch = self._heard[link].gap = None
+
+    def repeat_sketch(self, link: Link) -> None:
+        self._heard[link].sent_sketch = None
 
     def measure(self, now: float) -> None:
-        self._model.measure()
-        self._measured = now
-        if not self._progress.running:  # else the neighbours' sketches are out of date too
-            for link in self._links:
-                link.gap = None if link.sketch is None else self._model.gap_to(link.sketch)
+        self._weights.measure()
+        self._measured_at = now
+        if not self._stepping:  # While nodes step, the neighbours' sketches are out of date too.
+            for heard in self._heard.values():
+                heard.gap = None if heard.sketch is None else self._weights.gap_to(heard.sketch)
 
     def announce(self, now: float) -> None:
         """Give every neighbour this node's phase and a fresh sketch."""
         self.measure(now)
-        self._announced = now
-        for link in self._links:
-            if link.id:
-                self.send(link, now)
+        self._announced_at = now
+        for link in self._links.greeted:
+            self.send(link, now)
 
     def tick(self, now: float) -> None:
-        if self._progress.running and now - self._announced >= self._period:
+        if self._stepping and now - self._announced_at >= self._period:
             self.announce(now)
-        for link in self._links:
-            if link.id and now - link.beaten >= _IDLE_SECONDS:
+        for link in self._links.greeted:
+            if now - self._heard[link].beaten_at >= _IDLE_SECONDS:
                 self.send(link, now)
 
     def send(self, link: Link, now: float, pong: bool = False) -> None:
-        beat = Beat(pong=pong, phase=self._standing.phase, links=sum(bool(k.id) for k in self._links))
-        if not pong and link.pinged is None:
-            beat.ping, link.pinged = True, now
-        if link.sent_sketch is not self._model.sketch:
-            link.sent_sketch = self._model.sketch
-            beat.sketch = write_floats(self._model.sketch)
-        link.beaten = now
-        link.outbox.append(Frame(beat=beat))
+        heard, sketch = self._heard[link], self._weights.sketch
+        ping = not pong and heard.pinged_at is None
+        beat = Beat(
+            ping=ping,
+            pong=pong,
+            sketch=b"" if heard.sent_sketch is sketch else write_floats(sketch),
+            phase=self._lifecycle.phase,
+            links=len(self._links.greeted),
+        )
+        heard.beaten_at, heard.sent_sketch = now, sketch
+        heard.pinged_at = now if ping else heard.pinged_at
+        link.send(Frame(beat=beat))
 
     def hear(self, link: Link, beat: Beat, now: float) -> None:
         if beat.phase >= Phase.GONE:
             raise PeerError("is in an unknown phase")
-        link.phase, link.degree = Phase(beat.phase), beat.links
-        if beat.pong and link.pinged is not None:
-            link.time_round_trip(now - link.pinged)
-            link.pinged = None
+        link.hear_state(Phase(beat.phase), beat.links)
+        heard = self._heard[link]
+        if beat.pong and heard.pinged_at is not None:
+            link.time_round_trip(now - heard.pinged_at)
+            heard.pinged_at = None
         if beat.sketch:
-            link.sketch = read_floats(beat.sketch, SKETCH_SIZE)
-            # Sketches compare fairly only when taken together. One taken in answer goes back in the pong
-            # and no further, or on slow links each would set off the next.
-            if self._progress.running and not beat.pong and now - self._measured > self._period / 8:
+            heard.sketch = read_floats(beat.sketch, SKETCH_SIZE)
+            # Two sketches compare fairly only when they are taken together. The one taken here goes back in
+            # the pong and no further, because on slow links each sketch would otherwise set off the next.
+            if self._stepping and not beat.pong and now - self._measured_at > self._period / 8:
                 self.measure(now)
-            link.gap = self._model.gap_to(link.sketch)
+            heard.gap = self._weights.gap_to(heard.sketch)
         if beat.ping:
             self.send(link, now, pong=True)

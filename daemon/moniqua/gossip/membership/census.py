@@ -1,4 +1,4 @@
-"""Where the job stands, as one node sees it: who is alive, how far along they are, and its own phase."""
+"""Who is alive, and how many steps they have taken, as one node sees it."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,169 +7,133 @@ from math import inf
 import numpy as np
 
 from moniqua._util.arrays import Array
-from moniqua.gossip.membership.roster import CLONED, Phase, Roster, hop_seconds, read_records
-from moniqua.gossip.progress import Progress
+from moniqua.gossip.membership.roster import Roster, hop_seconds, read_records
+from moniqua.gossip.phases import Phase
+from moniqua.gossip.settings import GossipSettings
 from moniqua.v1.peer_pb2 import News
 
-_UNHEARD = 30.0  # seconds without news of a node, after which a small fleet stops waiting for it
-_LONELY = 20.0  # seconds after which a node that can reach nobody stops waiting to agree
-_WIRING = 20.0  # seconds for which the first step waits for a link that the topology calls for
-_STIRRED = 2.0  # seconds for which a change keeps news flowing at the busy rate
+Schedule = Callable[[int, int, int], float]  # It maps a step, `start` and `total` to the learning rate.
+
+_UNHEARD_SECONDS = 30.0  # A small fleet stops waiting for a node after this long without news of it.
+_UNHEARD_HOPS = 16  # A large fleet waits this many hops of news longer.
+_STEP_GAIN = 0.05  # Each step has this weight in the running mean of their times.
 
 
-class Standing:
-    def __init__(self, node: int, life: int, min_nodes: int, progress: Progress) -> None:
-        self.roster, self.min_nodes, self.progress = Roster(node, life), min_nodes, progress
-        self.lives = deque([life], maxlen=16)  # the latest of this process
-        self.phase = Phase.JOINING
-        self.paused = self.failed = False
-        self.finished = False  # has been done, with this many steps
-        self.finished_alone = False
-        self.adoptions = 0
-        self.thin = False  # a path may have as many hops as the fleet has nodes
+class Census:
+    """Owns the roster, this node's own count of steps, and the job's length.
+
+    The counts cover just the steps that went into the weights which the node now holds. So they are reset
+    whenever the weights are replaced.
+    """
+
+    def __init__(self, node: int, life: int, settings: GossipSettings, total: int, samples: int) -> None:
+        self.roster, self._settings = Roster(node, life), settings
+        self.lives = deque([life], maxlen=16)  # These are the latest lives of this process.
+        self.total = total
+        self.start = 0  # The fleet had taken this many steps when the job was last extended.
+        self.samples = samples
+        self.taken = 0  # This process has taken this many steps, whatever became of them.
+        self.step_seconds = 0.0
+        self.others_steps = self._earlier_steps = 0
         self.alive_ids = {node}
         self.failed_ids: set[int] = set()
-        self.trainers = 0  # living nodes with data, this one included
-        self._others_stepping = 0
-        self.least_phase = Phase.JOINING  # of the other living nodes that have not failed
-        self._gathered = inf  # when `min_nodes` had met
-        self._linked: float | None = None
-        self._stirred = self._now = -inf
-        self._marks: deque[tuple[float, int]] = deque(maxlen=30)  # fleet steps, a second or more apart
+        self.trainers = 0  # So many living nodes have data, this one included.
+        self.others_stepping = 0  # So many other living nodes have data and are not paused.
+        self.data_share = 1.0  # This node holds this share of the samples that are being trained on.
+        self.least_phase = Phase.JOINING  # No other living node is in an earlier phase.
+        self.gathered_at = inf  # `min_nodes` had met by this time.
+        self.changed_at = self._now = -inf
+        self._timeline: deque[tuple[float, int]] = deque(maxlen=30)  # It holds the fleet's steps over time.
 
     @property
-    def stepping(self) -> int:
-        """Living nodes with data that are not paused, this one included."""
-        return self._others_stepping + (self.progress.samples > 0 and not self.paused)
+    def id(self) -> int:
+        return self.roster.id
 
-    def news(self, now: float) -> News:
-        self.roster.beat(self.progress.steps, self.progress.samples, self.phase)
-        return News(roster=self.roster.to_bytes(now), total=self.progress.total, start=self.progress.start)
+    @property
+    def steps(self) -> int:
+        return self._earlier_steps + self.taken
 
-    def news_seconds(self, links: int) -> float:
-        """How often each neighbour gets the roster."""
-        busy = hop_seconds(len(self.roster), links)
-        if self._now - self._stirred < _STIRRED + 4 * busy:
-            return max(busy, 0.05)
-        if self.phase not in (Phase.TRAINING, Phase.SETTLING):
-            return max(2 * busy, 3)
-        # Slow steps make little news, and on a metered link it would outweigh the weights.
-        return max(busy, 0.5, min(10 * self.progress.step_seconds, 3))
+    @property
+    def fleet_steps(self) -> int:
+        return self.steps + self.others_steps
+
+    def seconds_for(self, fleet_steps: int) -> float:
+        """The time that this node spends in steps while the fleet takes so many."""
+        return fleet_steps * self.steps / max(self.fleet_steps, 1) * self.step_seconds
+
+    def seconds_left(self) -> float | None:
+        if not self._timeline:
+            return None
+        (then, before), (now, steps) = self._timeline[0], self._timeline[-1]
+        left = max(self.total - self.fleet_steps, 0)
+        return left * (now - then) / (steps - before) if steps > before else None
+
+    def count_own_step(self, seconds: float, kept: bool) -> None:
+        """A step is not `kept` if the weights were replaced before its report arrived."""
+        self.taken += 1
+        self._earlier_steps -= not kept
+        self.step_seconds += max(_STEP_GAIN, 1 / self.taken) * (seconds - self.step_seconds)
+
+    def count_samples(self, samples: int) -> None:
+        self.samples = samples
+
+    def count_steps(self, node: int, steps: int) -> None:
+        self.roster.count(node, steps)
+        self.others_steps = self.roster.others_steps
+
+    def news(self, phase: Phase, now: float) -> News:
+        self.roster.beat(self.steps, self.samples, phase)
+        return News(roster=self.roster.to_bytes(now), total=self.total, start=self.start)
 
     def merge(self, records: Array, total: int, start: int, now: float) -> None:
         self.roster.merge(records, now)
-        self._count()
+        self._earlier_steps = max(self._earlier_steps, self.roster.own_steps - self.taken)
+        self.others_steps = self.roster.others_steps
         self.extend_to(total, start)
         if now > -inf:
             self.survey(now)
 
     def extend_to(self, total: int, start: int) -> None:
-        progress = self.progress
-        if (total, start) > (progress.total, progress.start):
-            self.finished &= total == progress.total
-            progress.total, progress.start = total, start
-            self._stirred = self._now
-
-    def count(self, node: int, steps: int) -> None:
-        self.roster.count(node, steps)
-        self.progress.others = self.roster.others_steps
+        if (total, start) > (self.total, self.start):
+            self.total, self.start, self.changed_at = total, start, self._now
 
     def reset(self, roster: bytes, total: int, start: int, now: float = -inf) -> None:
-        """Count only the steps that went into the weights which this node now holds."""
+        """Take the counts that came with new weights. A roster from disk has no `now`."""
         self.roster = self.roster.emptied()
-        self.progress.earlier, self.progress.others = -self.progress.taken, 0
+        self._earlier_steps, self.others_steps = -self.taken, 0
         if roster:
             self.merge(read_records(roster), total, start, now)
 
-    def adopt(self, news: News, life: int, now: float) -> None:
-        self.reset(news.roster, news.total, news.start, now)
-        self.renew(life)
-        self.adoptions += 1
-
     def renew(self, life: int, node: int | None = None) -> None:
+        """Begin a new life, under a new id if one is given. The old id's steps stay counted."""
         if node is not None:
-            earlier = self.news(self._now).roster
+            earlier = self.news(Phase.JOINING, self._now).roster
             self.roster = Roster(node, life)
-            self.reset(earlier, self.progress.total, self.progress.start)
+            self.reset(earlier, self.total, self.start)
         self.roster.renew(life)
         self.lives.append(life)
-        self.progress.mixed_at = self.progress.taken
 
-    def survey(self, now: float) -> bool:
-        """Take stock of the living. Returns whether another node is using this one's id."""
+    def restart_timeline(self) -> None:
+        self._timeline.clear()
+
+    def survey(self, now: float) -> None:
+        """Work out who is alive, and all that follows from it."""
         self._now = now
-        if not self._marks or now - self._marks[-1][0] >= max(1, self.progress.step_seconds):
-            self._marks.append((now, self.progress.fleet_steps))
-        # News takes some hops to cross the fleet, and may be at its slowest on each.
+        if not self._timeline or now - self._timeline[-1][0] >= max(1, self.step_seconds):
+            self._timeline.append((now, self.fleet_steps))
         size = len(self.roster)
-        unheard = _UNHEARD + 16 * hop_seconds(size)
-        if self.thin:  # each hop also rounds an age up to a second
+        unheard = _UNHEARD_SECONDS + _UNHEARD_HOPS * hop_seconds(size)
+        if self._settings.long_paths:  # News may cross every node, and each hop rounds an age up.
             unheard = max(unheard, size * (max(2 * hop_seconds(size, 2), 3) + 1))
         alive = self.roster.alive(since=now - unheard)
         ids = set(alive["id"].tolist())
         if ids != self.alive_ids:
-            self.alive_ids, self._stirred = ids, now
+            self.alive_ids, self.changed_at = ids, now
         self.failed_ids = set(alive["id"][alive["phase"] == Phase.FAILED].tolist())
-        others = alive[(alive["id"] != np.uint64(self.roster.id)) & (alive["phase"] != Phase.FAILED)]
-        own = self.progress.samples
-        self.trainers = int(np.count_nonzero(others["samples"])) + bool(own)
+        others = alive[(alive["id"] != np.uint64(self.id)) & (alive["phase"] != Phase.FAILED)]
+        self.trainers = int(np.count_nonzero(others["samples"])) + bool(self.samples)
         samples = others["samples"][others["phase"] != Phase.PAUSED]
-        self._others_stepping = int(np.count_nonzero(samples))
-        self.progress.data_share = own / (own + int(samples.sum())) if own else 1
+        self.others_stepping = int(np.count_nonzero(samples))
+        self.data_share = self.samples / (self.samples + int(samples.sum())) if self.samples else 1
         self.least_phase = Phase(others["phase"].min(initial=Phase.DONE))
-        self._gathered = min(self._gathered, now) if self.trainers >= self.min_nodes else inf
-        return self.roster.suspicions >= CLONED
-
-    def update(
-        self, now: float, copying: bool, linked: bool, wired: Callable[[], bool], agreed: Callable[[], bool]
-    ) -> None:
-        """`wired` says whether the node has all the links that it wants before the first step."""
-        progress = self.progress
-        if linked or self._linked is None:
-            self._linked = now
-        if self.failed:
-            phase = Phase.FAILED
-        elif copying:
-            phase = Phase.JOINING
-        elif progress.position >= progress.total:
-            waiting = not (linked or self.finished or self.min_nodes == 1 or now - self._linked > _LONELY)
-            if waiting or not agreed():
-                phase = Phase.SETTLING
-            else:
-                phase = Phase.DONE if self.least_phase >= Phase.AGREED else Phase.AGREED
-        elif self.paused:
-            phase = Phase.PAUSED
-        elif progress.fleet_steps or (self._gathered <= now and (now - self._gathered > _WIRING or wired())):
-            phase = Phase.TRAINING
-        else:
-            phase = Phase.JOINING
-        if phase is not self.phase:
-            self.phase, self._stirred = phase, now
-            if not (self.finished and phase is Phase.DONE):  # else it has only restarted
-                self.finished_alone = phase is Phase.DONE and not (linked or self.min_nodes == 1)
-            self.finished = phase is Phase.DONE
-            self._marks.clear()
-        self.finished_alone &= not linked
-        progress.agreed = phase in (Phase.AGREED, Phase.DONE)
-        progress.running = phase is Phase.TRAINING and progress.samples > 0
-
-    def patience(self, usual: float, linked: bool) -> float:
-        """Unmixed steps to allow. A node with nobody to learn from must not spend the fleet's steps."""
-        if linked and self.trainers > 1:
-            return usual
-        if self.min_nodes > 1:
-            return 0
-        self.progress.mixed_at = self.progress.taken if not linked else self.progress.mixed_at
-        return usual if linked else inf
-
-    def seconds_left(self) -> float | None:
-        if self.phase is not Phase.TRAINING or not self._marks:
-            return None
-        (then, before), (now, steps) = self._marks[0], self._marks[-1]
-        left = max(self.progress.total - self.progress.fleet_steps, 0)
-        return left * (now - then) / (steps - before) if steps > before else None
-
-    def _count(self) -> None:
-        progress = self.progress
-        progress.earlier = max(progress.earlier, self.roster.own_steps - progress.taken)
-        progress.others = self.roster.others_steps
+        self.gathered_at = min(self.gathered_at, now) if self.trainers >= self._settings.min_nodes else inf

@@ -9,15 +9,15 @@ from enum import Enum
 import numpy as np
 
 from moniqua._util.arrays import Array
-from moniqua.gossip.membership.roster import Phase, find, hop_seconds, read_records
+from moniqua.gossip.membership.roster import find, hop_seconds, read_records
+from moniqua.gossip.phases import Phase
 from moniqua.v1.peer_pb2 import Hello
 
-_CLOSE_STEPS, _CLOSE_SHARE = 16, 0.02  # a node, and of the job: a lead this small is no lead
-_SHORT_STEPS, _SHORT_SHARE = 500, 0.2  # the longest split whose halves are still averaged
-_RECENT, _RECENT_HOPS = (
-    8,
-    8,
-)  # seconds, and hops of news: a record this young shows that two nodes are in touch
+# Each bound is the lower of two: so many steps a node, and a share of the whole job.
+_CLOSE_STEPS, _CLOSE_SHARE = 16, 0.02  # A lead this small does not count.
+_SHORT_STEPS, _SHORT_SHARE = 500, 0.2  # The halves of a split this short are still averaged.
+# A record younger than these seconds plus these hops of news shows that two nodes are in touch.
+_RECENT, _RECENT_HOPS = 8, 8
 
 
 class Verdict(Enum):
@@ -50,7 +50,7 @@ def judge(own: Hello, other: Hello) -> Verdict:
     my_lead, their_lead = _unseen(mine, by=theirs), _unseen(theirs, by=mine)
     leading = my_lead > their_lead
     if _in_touch(mine, other) if leading else _in_touch(theirs, own):
-        return Verdict.MIX  # they already mix through others, and the lead is only news in transit
+        return Verdict.MIX  # They already mix through others, and the lead is only news in transit.
     lag, lead = sorted((my_lead[0], their_lead[0]))
     nodes, total = max(len(mine), len(theirs)), max(own.news.total, other.news.total)
     close = lead <= min(_CLOSE_STEPS * nodes, _CLOSE_SHARE * total)

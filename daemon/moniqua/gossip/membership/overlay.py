@@ -1,58 +1,94 @@
 """Whom a node dials, and which links it lets go.
 
-On "random" each node keeps a few links that it dialled, which connects a fleet of any size. Its first links
-go to its peers' peers, so it draws some again some log n times over, each time from farther off:
-that keeps paths short. It also keeps trying addresses whose nodes it does not hear of, and that is what
-heals a partition.
+On the "random" topology each node keeps a few links that it dialled, which connects a fleet of any size. A
+newcomer knows only its peers' peers, so its first links are local. It therefore redraws them about log n
+times from the addresses that it learned last, which keeps paths short. It also keeps trying addresses whose
+nodes it does not hear of, and that heals a partition.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf, log2
 from random import Random
+from typing import NamedTuple
 
 from moniqua._util.addresses import is_loopback, split_address
-from moniqua.gossip.link import Link
+from moniqua.errors import REFUSALS, Problem
+from moniqua.gossip.link import Link, Links
 from moniqua.v1.peer_pb2 import Contact
 
 OUTBOUND = 4
 MAX_LINKS = 12
-MAX_HUB_LINKS = 64  # for a node without data, and for "static", where the user chose the links
+MAX_HUB_LINKS = 64  # This applies to a node without data, and to "static", where the user chose the links.
 MAX_TARGETS = 1024
-MAX_CONTACTS = 8  # in one message
-_LISTED_RETRY, _LEARNED_RETRY = 4.0, 30.0  # seconds, at most
-_REDRAWS = 3  # for each doubling of the fleet
-_NEWEST = 16  # addresses to draw from: those learned last are the farthest away
-_PASSING = 5.0  # seconds within which a ring lets go of a link that it does not need
-_SEARCH_SECONDS = 3.0  # between tries at lost nodes, once there are links enough
+MAX_CONTACTS = 8  # One message carries at most this many addresses.
+_LISTED_RETRY, _LEARNED_RETRY = 4.0, 30.0  # These are the longest waits between dials, in seconds.
+_REDRAWS = 3  # A node redraws links this often for each doubling of the fleet.
+_NEWEST = 16  # It draws from this many of the addresses learned last, which are the farthest away.
+_PASSING = 5.0  # A ring lets go of a link that it does not need within this many seconds.
+_SEARCH_SECONDS = 3.0  # A node that has enough links tries one lost node this often.
 
 
 @dataclass
 class Target:
+    """An address that can be dialled."""
+
     loopback: bool = False
-    listed: bool = False  # by the user, and not learned from a peer
-    id: int = 0  # of the node last found there
+    listed: bool = False  # The user named it, so it was not only learned from a peer.
+    id: int = 0  # This node was last found there.
     dialling: bool = False
     failures: int = 0
     retry_at: float = -inf
-    problem: str = ""
+    problem: Problem | None = None
+    answered: bool = False
+    first_refusal: Problem | None = None  # It is set if the very first dial was turned away.
+
+
+class ListedPeer(NamedTuple):
+    """How things stand with one name in the user's list of peers."""
+
+    reached: bool  # A living node of this fleet is at one of its addresses.
+    problem: Problem | None
+    first_refusal: Problem | None
 
 
 class Overlay:
-    def __init__(self, topology: str, hub: bool, links: list[Link], rng: Random) -> None:
+    """Owns the addresses that a node knows, and decides which links it should have."""
+
+    def __init__(self, topology: str, hub: bool, links: Links, rng: Random) -> None:
         self._topology, self._links, self._rng = topology, links, rng
         self._limit = MAX_HUB_LINKS if hub or topology == "static" else MAX_LINKS
         self._search_at = -inf
         self._redraws = 0
         self._names: dict[str, set[str]] = {}
+        self._unresolved: dict[str, Problem] = {}
+        self._failed: set[int] = set()
         self.targets: dict[str, Target] = {}
-        self.passed_over: set[int] = set()  # living nodes that do not mix, around which a ring closes
+
+    def pass_over(self, failed: set[int]) -> None:
+        """Say which living nodes have failed, so that a ring closes around them."""
+        self._failed = failed
+
+    def listed(self, alive: set[int]) -> dict[str, ListedPeer]:
+        peers = {}
+        for name, addresses in self._names.items():
+            targets = [self.targets[address] for address in sorted(addresses) if address in self.targets]
+            peers[name] = ListedPeer(
+                any(target.id in alive for target in targets),
+                self._unresolved.get(name) or next((t.problem for t in targets if t.problem), None),
+                next((target.first_refusal for target in targets if target.first_refusal), None),
+            )
+        return peers
+
+    def cannot_resolve(self, name: str, problem: Problem) -> None:
+        self._unresolved[name] = problem
 
     def _ring(self, own: int, alive: set[int]) -> set[int]:
-        return _ring_neighbours(own, alive - self.passed_over)
+        return _ring_neighbours(own, alive - self._failed)
 
     def resolve(self, name: str, addresses: Iterable[str]) -> None:
         """Say what a name in the user's list stands for now."""
+        self._unresolved.pop(name, None)
         before, self._names[name] = self._names.get(name, set()), set(addresses)
         for address in before.difference(*self._names.values()):
             self.targets.pop(address, None)
@@ -73,19 +109,19 @@ class Overlay:
             self.targets[address] = _target(address)
         self.targets[address].id = node
 
-    def contacts_for(self, link: Link, alive: set[int]) -> list[Contact]:
+    def contacts_for(self, link: Link, alive: set[int], told: set[int]) -> list[Contact]:
         """A few living nodes that this neighbour has not been told of, its own ring neighbours among them."""
-        known = {t.id: a for a, t in self.targets.items() if t.id in alive and t.id not in link.contacts}
+        known = {t.id: a for a, t in self.targets.items() if t.id in alive and t.id not in told}
         known.pop(link.id, None)
         drawn = self._rng.sample(sorted(known), min(len(known), MAX_CONTACTS - 2))
         chosen = sorted({*_ring_neighbours(link.id, known), *drawn})
-        link.contacts.update(chosen)
-        if chosen and not is_loopback(link.host):  # to which a loopback address means another machine
+        told.update(chosen)
+        if chosen and not is_loopback(link.host):  # There, a loopback address means another machine.
             chosen = [node for node in chosen if not self.targets[known[node]].loopback]
         return [Contact(id=node, address=known[node]) for node in chosen]
 
     def to_dial(self, own: int, alive: set[int], now: float) -> list[str]:
-        greeted = [link for link in self._links if link.id]
+        greeted = self._links.greeted
         pending = [target for target in self.targets.values() if target.dialling]
         count = self._shortfall(greeted, len(alive)) - len(pending)
         if count <= 0 and now < self._search_at:
@@ -115,12 +151,12 @@ class Overlay:
         room = self._limit - len(greeted)
         if self._topology != "random":
             return room
-        if not greeted:  # dials to dead devices hang, and must not keep a lone node from the living
+        if not greeted:  # Dials to dead devices hang, and must not keep a lone node from the living.
             return OUTBOUND + min(sum(target.dialling for target in self.targets.values()), 2 * OUTBOUND)
         missing = OUTBOUND - sum(bool(link.dialled) for link in greeted)
         if self._redraws < _REDRAWS * log2(living / MAX_LINKS):
             self._redraws += 1
-            missing += OUTBOUND // 2  # `surplus` then lets the oldest go
+            missing += OUTBOUND // 2  # `surplus` then lets the oldest links go.
         return min(missing, room)
 
     def _draw(self, addresses: list[str], count: int) -> list[str]:
@@ -130,15 +166,11 @@ class Overlay:
         return sorted(addresses, key=lambda a: (self.targets[a].failures > 0, self._rng.random()))[:count]
 
     def edges(self, own: int, alive: set[int], now: float) -> list[Link]:
-        """The links of the graph that lockstep runs on. One that is only passing must not disturb it."""
-        return [
-            link
-            for link in self._links
-            if link.mixes
-            and (
-                self._topology != "ring" or now - link.greeted > _PASSING or link.id in self._ring(own, alive)
-            )
-        ]
+        """The mixing links that belong to the topology, without any that a ring is about to let go."""
+        if self._topology != "ring":
+            return self._links.mixing
+        ring = self._ring(own, alive)
+        return [k for k in self._links.mixing if k.id in ring or now - k.peer.greeted_at > _PASSING]
 
     def wired(self, own: int, alive: set[int]) -> bool:
         """Whether a ring or a static graph has exactly its links here, and their far ends know it."""
@@ -152,28 +184,34 @@ class Overlay:
 
     def reached(self, address: str, node: int) -> None:
         if target := self.targets.get(address):
-            target.id, target.dialling, target.failures, target.problem = node, False, 0, ""
+            target.id, target.dialling, target.failures, target.problem = node, False, 0, None
+            target.answered = True
 
-    def failed(self, address: str, problem: str, now: float) -> None:
+    def failed(self, address: str, problem: Problem, now: float) -> None:
         if target := self.targets.get(address):
-            target.dialling, target.problem = False, problem
+            if address not in problem.text:
+                problem = problem._replace(text=f"{address}: {problem.text}.")
+            if problem.code in REFUSALS and not target.answered:
+                target.first_refusal = problem
+            target.dialling, target.problem, target.answered = False, problem, True
             target.failures += 1
-            linked = any(link.id for link in self._links)
-            longest = _LEARNED_RETRY if linked and not target.listed else _LISTED_RETRY
+            longest = _LEARNED_RETRY if self._links.greeted and not target.listed else _LISTED_RETRY
             wait = min(0.1 * 2 ** min(target.failures, 10), longest)
             target.retry_at = now + wait * self._rng.uniform(0.5, 1)
 
     def rest(self, node: int, until: float) -> None:
+        """Do not dial this node before the given time."""
         for target in self.targets.values():
             if target.id == node:
                 target.retry_at = max(target.retry_at, until)
 
     def hurry(self, until: float) -> None:
+        """Make every address ready to dial by the given time."""
         for target in self.targets.values():
             target.retry_at = min(target.retry_at, until)
 
     def surplus(self, own: int, alive: set[int]) -> Link | None:
-        """A link to let go, if there are too many. Its far end keeps others wherever that can be helped."""
+        """A link to let go, if there are too many. It prefers one whose far end has other links."""
         greeted = [link for link in self._links if link.id and not link.donating]
         dialled = [link for link in greeted if link.dialled and link.degree > 1]
         if len(greeted) > self._limit:

@@ -4,18 +4,17 @@ Steps merge by maximum and are never forgotten, so their sum is the fleet's prog
 twice. The rest follows whichever copy has the higher beat. Ages travel, never times, so clocks may differ.
 """
 
-from enum import IntEnum
-
 import numpy as np
 
 from moniqua._util.arrays import Array
 from moniqua.errors import PeerError
+from moniqua.gossip.phases import Phase
 
 MAX_NODES = 10_000
 MAX_STEPS = 1 << 48
-CLONED = 3  # suspicions, after which a node takes a new id
-_NEWS_RATE = 4000  # bytes a second that a busy node spends on rosters, over all its links
-_OLDEST = 0xFFFF  # seconds
+_CLONED = 3  # A node takes a new id after this many signs that another node is using its own.
+_NEWS_RATE = 4000  # A busy node spends this many bytes a second on rosters, over all its links.
+_OLDEST = 0xFFFF  # This age, in seconds, stands for an unknown one.
 _LAST_BEAT = 0xFFFFFFFF
 RECORD = np.dtype(
     [
@@ -28,22 +27,7 @@ RECORD = np.dtype(
         ("phase", "u1"),
     ]
 )
-_OPAQUE = np.dtype((np.void, RECORD.itemsize))  # NumPy moves these far faster than records with fields
-
-
-class Phase(IntEnum):
-    JOINING = 0
-    TRAINING = 1
-    PAUSED = 2
-    SETTLING = 3
-    AGREED = 4  # with its own neighbours, and waiting for the rest
-    DONE = 5
-    FAILED = 6
-    GONE = 7  # said by a neighbour that lost it; its next beats overrule that
-
-    @property
-    def label(self) -> str:
-        return "settling" if self is Phase.AGREED else self.name.lower()
+_OPAQUE = np.dtype((np.void, RECORD.itemsize))  # NumPy moves these faster than records with fields.
 
 
 def hop_seconds(nodes: int, links: int = 8) -> float:
@@ -71,13 +55,15 @@ def find(records: Array, node: int) -> int | None:
 
 
 class Roster:
+    """One node's copy of the records, sorted by id. Its own record is always among them."""
+
     def __init__(self, node: int, life: int) -> None:
         self.id, self.life = node, life
-        self.records = np.array([(node, 0, life, 1, 0, 0, Phase.JOINING)], RECORD)  # sorted by id
+        self.records = np.array([(node, 0, life, 1, 0, 0, Phase.JOINING)], RECORD)
         self._heard = np.array([np.inf])
         self._own = 0
-        self.suspicions = 0  # that another living node has this id
-        self._born = np.inf  # when this life first heard news
+        self.suspicions = 0  # These are signs that another living node has this id.
+        self._born = np.inf  # This life first heard news at this time.
 
     def __len__(self) -> int:
         return len(self.records)
@@ -89,6 +75,13 @@ class Roster:
     @property
     def others_steps(self) -> int:
         return int(self.records["steps"].sum()) - self.own_steps
+
+    @property
+    def cloned(self) -> bool:
+        return self.suspicions >= _CLONED
+
+    def confirm_clone(self) -> None:
+        self.suspicions += _CLONED
 
     def renew(self, life: int) -> None:
         self.life, self.suspicions, self._born = life, 0, np.inf

@@ -1,182 +1,200 @@
-"""Chooses what to exchange, how finely and how often, from what the node has measured.
+"""Chooses what a pair exchanges, how finely and how often, from what the node has measured.
 
-docs/method.md gives the reasons for these figures.
+Each public method is one rule. docs/method.md gives the reasons for the figures.
 """
 
-from math import sqrt
+from math import inf, sqrt
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from moniqua._util.arrays import Floats
 from moniqua.codec.scheme import GAIN
 from moniqua.gossip.exchange.exchange import Exchange
-from moniqua.gossip.exchange.transfers import FLOAT32_BITS, MAX_WINDOW, MIN_WINDOW, Trade, values_a_rank
+from moniqua.gossip.exchange.transfers import FLOAT32_BITS, values_a_rank
 from moniqua.gossip.link import Link
-from moniqua.gossip.progress import Progress
-from moniqua.gossip.settings import GossipSettings
-from moniqua.gossip.weights import Model
+from moniqua.gossip.parts import Parts
+from moniqua.gossip.phases import Phase
 from moniqua.v1.peer_pb2 import Terms
 
-TOLERANCE = 0.15  # neighbours agree within this share of the distance that training moved them
-_TIGHT = 0.03  # the same, where sweeps cost little beside the job
-_CLOSER = 1 / 4  # of that, which settling aims at where they cost next to nothing
-_CHEAP_SWEEP = 0.01  # of a node's time in steps
-_EVEN, _SKEWED = 0.08, 0.35  # skews between which the pace and the lookahead change
-_EVEN_PACE, _SKEWED_PACE = 10, 3  # steps between passes
-_EVEN_PATIENCE, _SKEWED_PATIENCE = 3, 2  # paces
-_LOOKAHEAD = 1.5  # steps
+
+class _Regime(NamedTuple):
+    skew: float  # This is the cosine between two successive gaps to one neighbour.
+    pace: int  # A node takes this many steps between passes.
+    patience: int  # It holds after this many paces without one.
+    pass_bits: int
+    closing_share: float  # The closing sweeps may begin when this share of the job is left.
+
+
+_EVEN, _SKEWED = _Regime(0.08, 10, 3, 4, 0.1), _Regime(0.35, 3, 2, 5, 0.35)
+
+# Gaps are shares of the distance that training has moved the model.
+TOLERANCE = 0.15  # Neighbours always agree within this gap.
+TIGHT_TOLERANCE = 0.03  # They agree within this one if a sweep takes under _CHEAP_SWEEP of the training time.
+_CHEAP_SWEEP = 0.01
+_CLOSER = 1 / 4  # Where sweeps are cheaper still, settling goes on down to this share of the tight tolerance.
+_SWEEP_AIM = 0.7  # A sweep has enough bits to leave this share of the tolerance.
+_NEGLIGIBLE = 0.3  # It skips blocks that are within this share of the tolerance.
+_SWEEP_SHARE = 0.05  # In mid-run, sweeps take at most this share of the time.
+_FAST_LINK = 8e6  # Past this many bytes a second, fewer and finer sweeps are quicker than saving bytes.
+
+_LOOKAHEAD = 1.5  # On skewed data a pass aims this many steps ahead.
+_LEAST_PATIENCE = 4  # A node may always take this many steps between exchanges.
+_CHEAP_PASS = 0.2  # If a pass costs less than this share of a step, the pace quickens, by up to _QUICKEST.
+_QUICKEST = 3
 _LOW_RANK, _HIGH_RANK = 4, 16
-_RANK_SECONDS = 5e-10  # of CPU, for each weight and rank of a pass
-SWEEP_SHARE = 0.05  # of the time, in mid-run
-_LAST_EVEN_STEPS, _LAST_SKEWED_STEPS = 0.1, 0.35  # the share of a job in which its closing sweeps may begin
-_WINDOW_SECONDS = 0.02  # of the link's time; a pass or a beat never queues behind much more
-_ROUND_BITS, _ROUND_WINDOW = 4, 1 << 16  # in lockstep, where nothing may follow from a measured time
-_FAST_LINK = 8e6  # bytes a second, past which the codec's CPU time costs more than the bytes
+_LEAST_PASS_SECONDS = 0.004  # A pass may always take this long, since its messages alone take about that.
+_MEAN_GAIN, _SKEW_GAIN = 0.2, 0.02  # A new measurement has these weights in the running means.
+_COST_SAMPLE = 4  # The CPU time of an exchange is measured over at least this many.
 
 
 class Policy:
-    def __init__(self, settings: GossipSettings, model: Model, progress: Progress) -> None:
-        self._settings, self._model, self._progress = settings, model, progress
-        self.passes, self.scheme, self.fixed_pace = settings.passes, settings.scheme, settings.every != "auto"
-        self._skew = _SKEWED  # how alike one pass's gap is to the last: near 0 where the data is alike
-        self._compared = 0
+    """Owns the running means of the data's skew and of what a pass costs."""
+
+    def __init__(self, parts: Parts, settle_closer: bool = True) -> None:
+        self._parts, self._settings, self._census = parts, parts.settings, parts.census
+        self.passes, self.fixed_pace = parts.settings.passes, parts.settings.every != "auto"
+        self._settle_closer = settle_closer
+        self._cosine, self._compared = _SKEWED.skew, 0
+        self._directions = WeakKeyDictionary[Link, Floats]()
         self._pass_cpu = self._pass_seconds = 0.0
-        self._swept: float | None = None
-        self._values_a_rank = max(values_a_rank(model.layout), 1)
+        self._pass_rank = float(_LOW_RANK)
+        self._cost_since = 0.0, 0
+        self._swept_at: float | None = None
+        self._values_a_rank = max(values_a_rank(parts.weights.layout), 1)
 
     def learn(self, link: Link, exchange: Exchange, now: float) -> None:
-        """Take the measurements of a finished exchange."""
-        seconds, trade = now - exchange.started, exchange.trade
-        if exchange.kind != Terms.PASS:
-            link.time_transfer(exchange.bytes // (1 if exchange.kind == Terms.COPY else 2), seconds)
-            if exchange.kind == Terms.SWEEP:
-                self._swept, link.sweep_seconds = now, seconds
+        """Take the measurements of a finished pass or sweep."""
+        transfer = exchange.transfer
+        if exchange.kind == Terms.SWEEP:
+            self._swept_at = now
             return
-        # A busy CPU inflates round trips, so they are not allowed to explain a whole pass.
-        link.time_transfer(exchange.bytes, max(seconds - 2 * (link.round_trip or 0), seconds * 0.6))
-        self._pass_seconds += 0.2 * (seconds - self._pass_seconds)
-        link.pass_bytes, link.pass_seconds, link.pass_removed = exchange.bytes, seconds, trade.removed
-        if size := np.linalg.norm(trade.direction):
-            direction = trade.direction * np.float32(np.sign(trade.share) / size)
-            if link.direction is not None and self._progress.running:
-                self._compared += 1  # data changes slowly, so after a quick start the memory is long
-                weight = max(1 / (self._compared + 2), 0.02)
-                self._skew += weight * (float(direction @ link.direction) - self._skew)
-            link.direction = direction
+        self._pass_seconds += _MEAN_GAIN * (now - exchange.started - self._pass_seconds)
+        self._pass_rank += _MEAN_GAIN * (transfer.terms.rank - self._pass_rank)
+        if size := np.linalg.norm(transfer.direction):
+            self.learn_direction(link, transfer.direction * np.float32(np.sign(transfer.share) / size))
 
-    def learn_cost(self, cpu_seconds: float) -> None:
-        """Take the CPU time that gossip has lately spent on each exchange."""
-        self._pass_cpu += 0.2 * (cpu_seconds - self._pass_cpu)
+    def learn_direction(self, link: Link, direction: Floats) -> None:
+        """On skewed data a neighbour keeps pulling the same way, and on even data it does not."""
+        if link in self._directions and self.stepping:
+            self._compared += 1  # Data changes slowly, so after a quick start the memory is long.
+            gain = max(1 / (self._compared + 2), _SKEW_GAIN)
+            self._cosine += gain * (float(direction @ self._directions[link]) - self._cosine)
+        self._directions[link] = direction
+
+    def learn_cost(self, cpu_seconds: float, exchanges: int) -> None:
+        """Take this node's totals so far: the CPU time of its gossip, and its finished exchanges."""
+        cpu_before, before = self._cost_since
+        if exchanges - before >= _COST_SAMPLE:
+            self._pass_cpu += _MEAN_GAIN * (
+                (cpu_seconds - cpu_before) / (exchanges - before) - self._pass_cpu
+            )
+            self._cost_since = cpu_seconds, exchanges
 
     @property
-    def _skewed(self) -> float:
-        """From 0 to 1."""
-        return min(max((self._skew - _EVEN) / (_SKEWED - _EVEN), 0), 1)
+    def stepping(self) -> bool:
+        return self._parts.lifecycle.training and self._census.samples > 0
 
     @property
-    def _mostly_skewed(self) -> bool:
-        return self._skewed >= 0.5
+    def skew(self) -> float:
+        """It runs from 0 on even data to 1 on skewed data."""
+        return min(max((self._cosine - _EVEN.skew) / (_SKEWED.skew - _EVEN.skew), 0), 1)
+
+    @property
+    def _regime(self) -> _Regime:
+        return _SKEWED if self.skew >= 0.5 else _EVEN
 
     def pace(self) -> float:
+        """The steps between two exchanges."""
         if self._settings.every != "auto":
             return self._settings.every
-        wanted = _EVEN_PACE + self._skewed * (_SKEWED_PACE - _EVEN_PACE)
-        # Beside a long step a pass costs next to nothing, and more of them always help.
-        cost, step = max(self._pass_cpu, self._pass_seconds / 4), self._progress.step_seconds
-        return wanted * min(max(5 * cost / step, 1 / 3), 1) if cost and step else wanted
+        wanted = _EVEN.pace + self.skew * (_SKEWED.pace - _EVEN.pace)
+        # Steps go on during a pass, so only a part of its time on the link counts as its cost.
+        cost, step = max(self._pass_cpu, self._pass_seconds / 4), self._census.step_seconds
+        return wanted * min(max(cost / (_CHEAP_PASS * step), 1 / _QUICKEST), 1) if cost and step else wanted
 
     def patience(self) -> float:
-        return max((_EVEN_PATIENCE + self._skewed * (_SKEWED_PATIENCE - _EVEN_PATIENCE)) * self.pace(), 4)
+        """The steps without an exchange after which training holds."""
+        paces = _EVEN.patience + self.skew * (_SKEWED.patience - _EVEN.patience)
+        return max(paces * self.pace(), _LEAST_PATIENCE)
 
     def lookahead(self) -> float:
-        """Steps. On skewed data nodes keep drifting apart, so a pass that aims at now lands behind."""
-        if not self._progress.running or not self._mostly_skewed:
-            return 0
-        return min(_LOOKAHEAD, self._progress.pace / 2)
+        """On skewed data nodes keep drifting apart, so a pass that aims at the present lands behind."""
+        return min(_LOOKAHEAD, self.pace() / 2) if self.stepping and self._regime is _SKEWED else 0
 
     def tolerance(self, link: Link) -> float:
-        """Even a small gap can change predictions, so it is left only where closing it would be dear."""
-        progress = self._progress
-        training = progress.seconds_for(progress.total - progress.start)
-        dearness = self._sweep_seconds(link) / (_CHEAP_SWEEP * training) if training else np.inf
-        # Once agreed, the wider bound holds, so that a changing measurement does not reopen the job.
-        # Lockstep has settled already, by a rule that repeats.
-        aiming = progress.position >= progress.total and not (progress.agreed or self._settings.lockstep)
-        return min(_TIGHT * max(dearness, _CLOSER if aiming else 1), TOLERANCE)
+        """Even a small gap can change predictions, so it is left only where closing it would cost much."""
+        census = self._census
+        training = census.seconds_for(census.total - census.start)
+        cost = self._sweep_seconds(link) / (_CHEAP_SWEEP * training) if training else inf
+        # Once they agree the wider bound holds, so that a changing measurement does not reopen the job.
+        closer = self._settle_closer and self._parts.lifecycle.phase is Phase.SETTLING
+        return min(TIGHT_TOLERANCE * max(cost, _CLOSER if closer else 1), TOLERANCE)
 
     def sweep_is_due(self, link: Link, now: float) -> bool:
         """Steps keep adding a gap that passes miss, so most sweeping waits for the job's last steps."""
-        progress = self._progress
-        if (link.gap or 0) <= self.tolerance(link):
+        census, gap = self._census, self._gap(link)
+        if gap <= self.tolerance(link):
             return False
-        if not progress.running:
+        if not self.stepping:
             return True
-        self._swept = now if self._swept is None else self._swept
-        seconds, left = self._sweep_seconds(link), progress.total - progress.fleet_steps
-        share = left / max(progress.total - progress.start, 1)
-        if self._mostly_skewed:
-            # Merge early, and leave the link to passes at the end: the last steps then tune the merged model.
-            closing = share <= _LAST_SKEWED_STEPS and (link.gap or 0) > 2 * TOLERANCE
+        self._swept_at = now if self._swept_at is None else self._swept_at
+        seconds, left = self._sweep_seconds(link), census.total - census.fleet_steps
+        closing = left <= self._regime.closing_share * (census.total - census.start)
+        if self._regime is _SKEWED:  # Merging early lets the last steps tune the merged model.
+            closing &= gap > 2 * TOLERANCE
         else:
-            closing = share <= _LAST_EVEN_STEPS and progress.seconds_for(left) <= seconds
-        return closing or now - self._swept >= seconds / SWEEP_SHARE
+            closing &= census.seconds_for(left) <= seconds
+        return closing or now - self._swept_at >= seconds / _SWEEP_SHARE
 
     def pass_is_better(self, link: Link) -> bool:
-        """Whether the last pass removed more gap than a sweep would, for its bytes and for its time."""
-        sweep_removed = ((link.gap or 0) * self._model.travelled) ** 2
-        cost = max(link.pass_bytes / self._model.weights.size, link.pass_seconds / self._sweep_seconds(link))
-        return self.passes and bool(link.pass_removed > sweep_removed * cost)
+        """Whether the last pass removed more gap than a sweep would, both for its bytes and for its time."""
+        weights, partner = self._parts.weights, self._parts.broker.partner(link)
+        sweep_removed = (self._gap(link) * weights.travelled) ** 2
+        cost = max(partner.pass_bytes / weights.values.size, partner.pass_seconds / self._sweep_seconds(link))
+        return self.passes and bool(partner.pass_removed > sweep_removed * cost)
 
-    def pass_terms(self, link: Link) -> Terms:
-        terms = self._terms(Terms.PASS, link, self._bits(5 if self._mostly_skewed else 4))
-        terms.rank, terms.basis = self._rank(link), link.basis
-        return terms
-
-    def sweep_terms(self, link: Link) -> Terms:
-        # Enough bits to agree in one go, as far as the scarcer of link and CPU rewards them.
-        most = 6 if link.rate > _FAST_LINK else 3 if self._progress.running and not self.passes else 4
-        tolerance = self.tolerance(link)
-        wanted = 0.7 * tolerance / max(link.gap or 1, tolerance)
-        bits = next((bits for bits in range(2, most) if sqrt(1 - GAIN[bits]) <= wanted), most)
-        terms = self._terms(Terms.SWEEP, link, self._bits(bits))
-        # Blocks that are well within the tolerance cost only their probes.
-        terms.negligible = 0.3 * tolerance * self._model.travelled / sqrt(self._model.trained)
-        return terms
-
-    def copy_terms(self, link: Link) -> Terms:
-        return self._terms(Terms.COPY, link, FLOAT32_BITS if self._settings.codec == "float32" else 8)
-
-    def round_terms(self, settling: bool, degree: int = 2) -> Terms:
-        bits = self._bits(_ROUND_BITS)
-        # A frame on each edge makes 64 KiB at most: one that outlasts SILENCE would cut every round.
-        window = max(_ROUND_WINDOW * _ROUND_BITS * 2 // (max(bits, _ROUND_BITS) * max(degree, 2)), MIN_WINDOW)
-        return Terms(kind=Terms.ROUND, bits=bits, window=window, measured=settling)
-
-    def agrees(self, trade: Trade) -> bool:
-        """Whether a lockstep round found so small a gap that no sketch will put it past the tolerance."""
-        gain = GAIN[min(trade.terms.bits, 8)]
-        return bool(trade.removed <= gain * (_TIGHT / 3 * self._model.travelled) ** 2)
-
-    def _sweep_seconds(self, link: Link) -> float:
-        # At 4 bits, each direction carries about half a byte a value.
-        return link.sweep_seconds or 2 * (link.round_trip or 0) + self._model.weights.size / 2 / link.rate
-
-    def _rank(self, link: Link) -> int:
-        """As high as the link and the CPU can each afford in half a step."""
+    def rank(self, link: Link) -> int:
+        """On skewed data, it is as high as the link and the CPU can each afford in half a step."""
         if self._settings.rank != "auto":
             return self._settings.rank
-        seconds = max(self._progress.step_seconds, 0.008) / 2
-        rank = seconds * min(link.rate / self._values_a_rank, 1 / (_RANK_SECONDS * self._model.trained))
-        return int(min(max(rank * self._skewed // 4 * 4, _LOW_RANK), _HIGH_RANK))  # kernels work in fours
+        seconds = max(self._census.step_seconds / 2, _LEAST_PASS_SECONDS)
+        by_link = self._parts.broker.partner(link).rate / self._values_a_rank
+        rank = seconds * min(by_link, self._pass_rank / self._pass_cpu if self._pass_cpu else inf)
+        return int(min(max(rank * self.skew // 4 * 4, _LOW_RANK), _HIGH_RANK))  # The kernels work in fours.
 
-    def _bits(self, best: int) -> int:
-        if self._settings.codec == "float32":
-            return FLOAT32_BITS
-        return best if self._settings.bits == "auto" else self._settings.bits
+    def pass_terms(self, link: Link) -> Terms:
+        basis = self._parts.broker.partner(link).basis
+        return self._terms(link, Terms.PASS, self._regime.pass_bits, rank=self.rank(link), basis=basis)
 
-    def _terms(self, kind: Terms.Kind.ValueType, link: Link, bits: int) -> Terms:
-        # Two lanes keep a link busy only if each holds a few round trips' worth.
-        seconds = min(max(_WINDOW_SECONDS, 3 * (link.round_trip or 0)), 1)
-        window = int(min(max(link.rate * seconds * 8 / bits, MIN_WINDOW), MAX_WINDOW))
-        # A fixed theta or step may never bring two models together, so those are for training alone.
-        measured = kind == Terms.COPY or self._progress.position >= self._progress.total
-        return Terms(kind=kind, bits=bits, window=window, measured=measured)
+    def sweep_terms(self, link: Link) -> Terms:
+        """A sweep has enough bits to agree in one go, up to the most that are worth their bytes."""
+        weights, tolerance = self._parts.weights, self.tolerance(link)
+        fast = self._parts.broker.partner(link).rate > _FAST_LINK
+        most = 6 if fast else 3 if self.stepping and not self.passes else 4
+        wanted = _SWEEP_AIM * tolerance / max(self._gap(link) or 1, tolerance)
+        bits = next((bits for bits in range(2, most) if sqrt(1 - GAIN[bits]) <= wanted), most)
+        negligible = _NEGLIGIBLE * tolerance * weights.travelled / sqrt(weights.trained)
+        return self._terms(link, Terms.SWEEP, bits, negligible=negligible)
+
+    def _gap(self, link: Link) -> float:
+        return self._parts.beats.gap(link) or 0
+
+    def _sweep_seconds(self, link: Link) -> float:
+        partner = self._parts.broker.partner(link)
+        # At 4 bits, each direction carries about half a byte a value.
+        guess = 2 * (link.round_trip or 0) + self._parts.weights.values.size / 2 / partner.rate
+        return partner.sweep_seconds or guess
+
+    def _terms(self, link: Link, kind: Terms.Kind.ValueType, bits: int, **more: float) -> Terms:
+        # A fixed theta or step may never bring two models together, so those serve only during training.
+        measured = self._census.fleet_steps >= self._census.total
+        return self._parts.broker.terms(link, kind, wire_bits(self._parts, bits), measured=measured, **more)
+
+
+def wire_bits(parts: Parts, best: int) -> int:
+    """The bits a value that the job's settings ask for, or else `best`."""
+    if parts.settings.codec == "float32":
+        return FLOAT32_BITS
+    return best if parts.settings.bits == "auto" else parts.settings.bits

@@ -1,0 +1,26 @@
+"""What a node must remember across a restart. `store/checkpoints.py` puts it on disk."""
+
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from moniqua._util.arrays import Array, Floats
+
+
+class Metadata(BaseModel, frozen=True):
+    job: str  # This is the job's identity.
+    total: int = 0
+    start: int = 0
+    paused: bool = False
+    finished: bool = False
+    finished_alone: bool = False
+    listed: list[str] = []  # These are the peers that the user named.
+    known: dict[str, int] = {}  # This is the id that was last found at each address.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    weights: Floats
+    optimizer: dict[str, Array]
+    roster: bytes  # It is empty at the job's beginning.
+    metadata: Metadata

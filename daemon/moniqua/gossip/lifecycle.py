@@ -1,0 +1,53 @@
+"""A node's own phase, and the facts that it follows from."""
+
+from math import inf
+
+from moniqua.errors import Problem
+from moniqua.gossip.checkpoint import Metadata
+from moniqua.gossip.phases import Conditions, Phase, phase_for
+
+_LONELY_SECONDS = 20.0  # A node that can reach nobody waits this long for someone to agree with.
+
+
+class Lifecycle:
+    """Owns the phase, and whether the node is paused, has failed or has finished."""
+
+    def __init__(self, solo: bool) -> None:
+        """`solo` says that the job allows a node to train alone."""
+        self.solo = solo
+        self.phase, self.changed_at = Phase.JOINING, -inf
+        self.paused = False
+        self.failure: Problem | None = None
+        self.finished = False  # The node is done, or was done when it last stopped.
+        self.finished_alone = False
+        self._linked_at: float | None = None
+
+    @property
+    def training(self) -> bool:
+        return self.phase is Phase.TRAINING
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+
+    def fail(self, why: Problem) -> None:
+        self.failure = self.failure or why
+
+    def resume_from(self, saved: Metadata, total: int) -> None:
+        self.paused, self.finished = saved.paused, saved.finished and saved.total == total
+        self.finished_alone = self.finished and saved.finished_alone
+
+    def update(self, conditions: Conditions, linked: bool, now: float) -> bool:
+        """Returns whether the phase has changed. `linked` says whether any neighbour mixes."""
+        if linked or self._linked_at is None:
+            self._linked_at = now
+        if not (linked or self.finished or self.solo or now - self._linked_at > _LONELY_SECONDS):
+            conditions = conditions._replace(neighbours_agree=False)
+        self.finished_alone &= not linked
+        phase = phase_for(conditions)
+        if phase is self.phase:
+            return False
+        self.phase, self.changed_at = phase, now
+        if not (self.finished and phase is Phase.DONE):  # Otherwise it has only restarted.
+            self.finished_alone = phase is Phase.DONE and not (linked or self.solo)
+        self.finished = phase is Phase.DONE
+        return True

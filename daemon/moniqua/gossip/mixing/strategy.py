@@ -1,0 +1,91 @@
+"""The interface of a way of mixing. To add one, subclass `Strategy` and name it in strategies.py."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+from moniqua.gossip.exchange.exchange import Exchange
+from moniqua.gossip.link import Link
+from moniqua.gossip.parts import Parts
+from moniqua.gossip.steps import Permit, Step
+from moniqua.v1.peer_pb2 import Frame
+
+MAX_SCALE = 4.0  # No step counts for more than this many, however slow its node or large its data.
+
+
+class Strategy(ABC):
+    """Decides when a node steps, and with whom it averages.
+
+    The core handles links, membership, phases and recovery for every strategy alike. It calls `advance` after
+    each input, unless the weights are being replaced or the node has failed.
+    """
+
+    hold_advice: str  # Status shows this when the strategy has held training back for long.
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._weights, self._census = parts, parts.weights, parts.census
+
+    @property
+    def position(self) -> int:
+        """How far the job has come, in fleet steps. The learning rate and the job's end follow it."""
+        return self._census.fleet_steps
+
+    @property
+    def wired(self) -> bool:
+        """Whether the node has the links that it wants before the job's first step."""
+        return True
+
+    @property
+    @abstractmethod
+    def stranded(self) -> bool:
+        """Whether the node may not step because it has nobody to learn from."""
+
+    @property
+    @abstractmethod
+    def serves_pairs(self) -> bool:
+        """Whether a neighbour may open a pass or a sweep with this node now."""
+
+    @property
+    @abstractmethod
+    def settled(self) -> bool:
+        """Whether, after the last step, this node has nothing left to average with its neighbours."""
+
+    @abstractmethod
+    def permit(self) -> Permit:
+        """What training may do now. It is asked only of a node with data, in the training phase."""
+
+    @abstractmethod
+    def advance(self, now: float) -> None:
+        """Do whatever has become possible."""
+
+    @abstractmethod
+    def restarted(self) -> None:
+        """The node has begun a new life, usually with other weights."""
+
+    @abstractmethod
+    def exchange_ended(self, link: Link, exchange: Exchange, now: float) -> None:
+        """An exchange has finished, or was cut short."""
+
+    # A strategy overrides these if it needs them.
+
+    def receive(self, link: Link, frame: Frame, now: float) -> None:  # noqa: B027
+        """A frame has come that the core does not know."""
+
+    def tick(self, now: float, cpu_seconds: float) -> None:  # noqa: B027
+        """The core's timer has run. `cpu_seconds` is all that this node's gossip has used."""
+
+    def stepped(self, step: Step, now: float) -> None:  # noqa: B027
+        """Training has reported a gradient on the present weights."""
+
+    def moved_by(self, exchange: Exchange) -> None:  # noqa: B027
+        """A round of an exchange has moved some values."""
+
+    @property
+    def _learning_rate(self) -> float:
+        return self._parts.schedule(self.position, self._census.start, self._census.total)
+
+    def _allow(self, permit: Permit) -> Permit:
+        """Fill in the fields that every strategy sets alike."""
+        progress = 1 if self._census.start else min(self.position / self._census.total, 1)
+        return replace(
+            permit, generation=self._weights.generation, progress=progress, start=self._census.start
+        )

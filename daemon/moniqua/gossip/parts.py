@@ -1,0 +1,30 @@
+"""The parts of one node's gossip, as they are handed to those that need several of them."""
+
+from dataclasses import dataclass
+from random import Random
+
+from moniqua.gossip.exchange.broker import Broker
+from moniqua.gossip.lifecycle import Lifecycle
+from moniqua.gossip.link import Links
+from moniqua.gossip.membership.beats import Beats
+from moniqua.gossip.membership.census import Census, Schedule
+from moniqua.gossip.membership.overlay import Overlay
+from moniqua.gossip.settings import GossipSettings
+from moniqua.gossip.weights import Weights
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Each part owns its state. Others may read its fields, and change them only through its methods."""
+
+    settings: GossipSettings
+    seed: int  # This is the job's seed, which every node shares.
+    schedule: Schedule
+    rng: Random
+    weights: Weights
+    links: Links
+    census: Census
+    lifecycle: Lifecycle
+    overlay: Overlay
+    beats: Beats
+    broker: Broker

@@ -1,0 +1,171 @@
+"""One simulated device. It hosts the gossip core as `node/session.py` does, with memory for a disk."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from random import Random
+from typing import Protocol, Self
+
+from moniqua._util.addresses import DEFAULT_PORT, join_address
+from moniqua._util.arrays import Batch, Floats, Layout
+from moniqua.gossip.checkpoint import Checkpoint, Metadata
+from moniqua.gossip.core import Gossip
+from moniqua.gossip.membership.census import Schedule
+from moniqua.gossip.membership.greetings import Identity
+from moniqua.gossip.outputs import Answered, Averaged, Called, Restore
+from moniqua.gossip.settings import GossipSettings
+from moniqua.gossip.steps import Learner, Stepper
+from moniqua.gossip.weights import Weights
+from moniqua.simulation.learners import NO_BATCH
+from moniqua.simulation.network import Network
+from moniqua.training.optimizers import Optimizer
+from moniqua.v1.control_pb2 import NodeStatus
+from moniqua.v1.peer_pb2 import Answer
+
+_JITTER = 0.1  # Steps and ticks vary by this share of their length.
+
+
+class Model(Learner, Protocol):
+    """A `Trainer` is one, and so is a `Quadratic`."""
+
+    layout: Layout
+    weights: Floats
+    optimizer: Optimizer
+
+
+@dataclass
+class Setup:
+    """A device reads these each time that it starts, apart from `step_seconds`, which it reads each step."""
+
+    settings: GossipSettings
+    total: int
+    schedule: Schedule
+    new_model: Callable[[], Model]
+    batches: Iterator[Batch] = field(default_factory=lambda: repeat(NO_BATCH))
+    peers: Sequence[str] = ()
+    samples: int = 100
+    step_seconds: float = 0.1
+    tick_seconds: float | None = None  # None takes the core's own. Rarer ticks make large fleets quick.
+    clock: float = 0  # The device's clock is this far ahead of the network's.
+    job: str = "job"
+
+
+class Device:
+    """Can be started, saved, frozen and killed. `checkpoint` and `id` last from one start to the next."""
+
+    def __init__(self, network: Network, name: str, setup: Setup, dial_only: bool = False) -> None:
+        self.network, self.name, self.setup, self.dial_only = network, name, setup, dial_only
+        self.id = network.rng.randrange(1, 1 << 64)
+        self.checkpoint: Checkpoint | None = None
+        self.up = self.frozen = False
+        self.taken = self.rollbacks = 0  # These count over all its lives.
+        self.answers: list[Answer] = []
+        self.averages: list[Floats | None] = []
+        network.attach(self)
+
+    @property
+    def now(self) -> float:
+        return self.network.now + self.setup.clock
+
+    def start(self) -> Self:
+        setup, self.model = self.setup, self.setup.new_model()
+        self._first = self.model.weights.copy()
+        weights = Weights(self.model.layout, self.model.weights, self.model.optimizer)
+        self.gossip = Gossip(
+            Identity(setup.job, self.name, DEFAULT_PORT),
+            self.id,
+            weights,
+            settings=setup.settings,
+            total=setup.total,
+            samples=setup.samples,
+            schedule=setup.schedule,
+            seed=0,
+            rng=Random(self.network.rng.getrandbits(64)),
+        )
+        self._stepper, self._stepping = Stepper(self.model, weights), False
+        self._thawing: list[Callable[[], None]] = []
+        if self.checkpoint:
+            self.gossip.resume(self.checkpoint, self.now)
+        for peer in setup.peers:
+            self.gossip.resolved(peer, [join_address(peer, DEFAULT_PORT)])
+        self.up, self.frozen = True, False
+        self._later((setup.tick_seconds or self.gossip.tick_seconds) * self.network.rng.random(), self._tick)
+        return self
+
+    def save(self) -> None:
+        if checkpoint := self.gossip.checkpoint(self.now):
+            self.id, self.checkpoint = self.gossip.parts.census.id, checkpoint
+
+    def kill(self) -> None:
+        """As with kill -9, the sockets close and nothing is said."""
+        self.up = False
+        self.network.hang_up_all(self)
+
+    def leave(self) -> None:
+        self.gossip.leave(self.now)
+        self.advance()
+        self.kill()
+
+    def freeze(self) -> None:
+        self.frozen = True
+
+    def thaw(self) -> None:
+        self.frozen, waiting, self._thawing = False, self._thawing, []
+        for work in waiting:
+            self._later(0, work)
+        self.network.resume([self])
+
+    def advance(self) -> None:
+        """Call after any input to `gossip`."""
+        for output in self.gossip.advance(self.now):
+            match output:
+                case Restore():
+                    self._later(0, self._restore)
+                case Called(call):
+                    status = NodeStatus(id=self.gossip.parts.census.id, name=self.name)
+                    self.gossip.answer(Answer(id=call.id, status=status))
+                    self._later(0, self.advance)
+                case Answered(answer):
+                    self.answers.append(answer)
+                case Averaged(weights):
+                    self.averages.append(weights)
+                case _:
+                    self.network.carry_out(self, output)
+        if not self._stepping and self._stepper.may_step(permit := self.gossip.permit):
+            self._stepping = True
+            self._later(self._stepper.rest(permit), self._begin_step)
+
+    def _later(self, seconds: float, work: Callable[[], None]) -> None:
+        """The work waits while the device is frozen, and is forgotten if it has been killed."""
+        gossip = self.gossip
+
+        def run() -> None:
+            if self.up and self.gossip is gossip:
+                self._thawing.append(work) if self.frozen else work()
+
+        self.network.after(seconds, run)
+
+    def _jittered(self, seconds: float) -> float:
+        return seconds * self.network.rng.uniform(1 - _JITTER, 1 + _JITTER)
+
+    def _tick(self) -> None:
+        self.gossip.tick(self.now)
+        self.advance()
+        self._later(self._jittered(self.setup.tick_seconds or self.gossip.tick_seconds), self._tick)
+
+    def _begin_step(self) -> None:
+        seconds = self._jittered(self.setup.step_seconds)
+        self._stepper.begin(next(self.setup.batches), self.gossip.permit)
+        self._later(seconds, lambda: self._finish_step(seconds))
+
+    def _finish_step(self, seconds: float) -> None:
+        step = self._stepper.finish(self.gossip.permit, seconds)
+        self._stepping, self.taken = False, self.taken + step.taken
+        self.gossip.stepped(step, self.now)
+        self.advance()
+
+    def _restore(self) -> None:
+        self.rollbacks += 1
+        beginning = Checkpoint(self._first, {}, b"", Metadata(job=self.setup.job))
+        self.gossip.restore(self.checkpoint or beginning, self.now)
+        self.advance()
