@@ -26,7 +26,7 @@ from moniqua.gossip.parts import Parts
 from moniqua.gossip.phases import Conditions, Phase
 from moniqua.gossip.recovery import Recovery, has_exploded
 from moniqua.gossip.settings import GossipSettings
-from moniqua.gossip.snapshot import Neighbour, Snapshot
+from moniqua.gossip.snapshot import Neighbour, Snapshot, UsualExchange
 from moniqua.gossip.steps import Permit, Step
 from moniqua.gossip.warnings import warnings
 from moniqua.gossip.weights import Weights
@@ -76,6 +76,7 @@ class Gossip:
         self._restoring = self._leaving = False
         self._average: NeighbourAverage | None = None
         self._held_since: float | None = None
+        self._usual_exchange: UsualExchange | None = None
 
     # The transport calls these.
 
@@ -267,6 +268,7 @@ class Gossip:
             seconds_left=census.seconds_left() if lifecycle.training else None,
             exchanges=parts.broker.completed,
             values_exchanged=parts.broker.values,
+            usual_exchange=self._usual_exchange,
             generation=parts.weights.generation,
             checkpoint_bytes=self._checkpoint_bytes,
             known_nodes=len(census.roster),
@@ -316,6 +318,9 @@ class Gossip:
                 self.strategy.receive(link, frame, now)
 
     def _exchange_ended(self, link: Link, exchange: Exchange, now: float) -> None:
+        if exchange.finished and exchange.kind != Terms.COPY and self.parts.lifecycle.training:
+            terms, kind = exchange.transfer.terms, "pass" if exchange.kind == Terms.PASS else "sweep"
+            self._usual_exchange = UsualExchange(kind, terms.bits, terms.rank)
         if link is self.neighbours.donor:
             self.neighbours.copy_ended(exchange, now)
             if exchange.transfer.moves:

@@ -1,10 +1,17 @@
 """A read-only view of one node's gossip, which other threads may keep."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from moniqua.errors import Problem
 from moniqua.gossip.membership.overlay import ListedPeer
 from moniqua.gossip.phases import Phase
+
+
+class UsualExchange(NamedTuple):
+    kind: str  # It is "pass" or "sweep". A round of lockstep is a sweep.
+    bits: int
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class Snapshot:
     seconds_left: float | None
     exchanges: int
     values_exchanged: int
+    usual_exchange: UsualExchange | None  # This is the latest one that finished in training.
     generation: int
     checkpoint_bytes: int
     known_nodes: int
