@@ -36,7 +36,7 @@ def certificates(folder: Path, state: Path, token_file: Path | None) -> None:
         raise MoniquaError(f"Found no token in {kept.parent}. Give the daemon's --state, or --token-file.")
     issued = tls.issue(Token.read(token_file or kept))
     for name in ("ca.pem", "cert.pem", "key.pem"):
-        # It may be another service's only copy.
+        # Never overwrite one: it may be another service's only copy.
         require_absent(folder / name, "Remove it, or choose another folder.")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_atomically(folder / "ca.pem", issued.authority)

@@ -28,7 +28,7 @@ _DROPPED_FIRST = ("EXCHANGES", "PEERS", "ADDRESS", "RECEIVED")  # the columns th
 
 @dataclass(frozen=True)
 class Room:
-    """That the lines must fit in."""
+    """The space that the output must fit in, in characters and lines."""
 
     width: int = sys.maxsize
     height: int = sys.maxsize
@@ -109,7 +109,7 @@ def _node_row(node: NodeStatus) -> dict[str, str]:
 
 
 def _shorten(name: str, width: int) -> str:
-    """In the middle, since a fleet's names tend to differ at the end."""
+    """Cut out the middle, since a fleet's names tend to differ at the end."""
     if cell_len(name) <= width:
         return name
     end = set_cell_size(name[::-1], width // 2)[::-1]
@@ -166,7 +166,7 @@ def node_lines(node: NodeStatus, room: Room | None = None) -> list[str]:
 
 
 def fleet_lines(nodes: Sequence[NodeStatus], room: Room | None = None) -> list[str]:
-    """The node that was asked comes first, and then whatever is amiss."""
+    """The node that was asked comes first, and then any that are down, silent or failed."""
     first, *others = nodes
     rows = [_node_row(node) for node in sorted(others, key=overview.by_name)]
     for peer in overview.absent(nodes):

@@ -14,7 +14,7 @@ _SHOWN_NOTES = 100
 
 
 def _models(context: click.Context, option: click.Parameter, typed: str) -> list[CompletionItem]:
-    """Bash drops the other offers once it is told to list files, so it is one kind or the other."""
+    """Complete either built-in models or files, since bash cannot offer both at once."""
     built_in = [name for name in ("mlp", "cnn", "resnet20") if typed and name.startswith(typed)]
     if built_in and not any(Path().glob(typed + "*")):
         return [CompletionItem(name) for name in built_in]

@@ -26,7 +26,7 @@ class _Group(click.Group):
             raise click.ClickException(plain(text)) from None
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        """In the order of use, and not of the alphabet."""
+        """List the commands in the order in which they are used, and not alphabetically."""
         return list(self.commands)
 
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:

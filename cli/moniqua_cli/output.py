@@ -1,4 +1,4 @@
-"""What commands print. Names and warnings may be other people's text, so all of it is made plain."""
+"""What commands print. Names and warnings may come from peers, so control characters are escaped."""
 
 import json
 from collections.abc import Iterable

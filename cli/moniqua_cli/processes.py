@@ -16,6 +16,8 @@ LOG_FILE = "log.txt"
 
 
 class Child:
+    """One daemon process. It stops when its input closes, so it never outlives this one."""
+
     def __init__(self, state: Path, arguments: Sequence[str]) -> None:
         self.state = state
         self._client: Client | None = None
@@ -70,8 +72,8 @@ def fleet(folder: Path, arguments: Sequence[Sequence[str]]) -> Iterator[list[Chi
             children.append(Child(folder / f"node{index}", own))
             stack.callback(children[-1].terminate)
         addresses = [child.status().address for child in children]
-        # A ring; other topologies grow out of it. The last call both connects and closes it, so that
-        # the job cannot start on a line.
+        # Join the daemons in a ring, from which other topologies grow. The last daemon gets both of its
+        # neighbours at once, so that training cannot start before the ring is closed.
         for index, child in enumerate(children[1:], 1):
             child.client.join([addresses[index - 1], *addresses[: child is children[-1]]])
         yield children

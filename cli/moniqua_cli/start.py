@@ -88,7 +88,7 @@ def command(
 def _serve(options: NodeOptions, stop_with_input: bool, live: bool) -> None:
     import asyncio
 
-    # Until the node can save, a signal has nothing to wait for.
+    # Until the node is running there is nothing to save, so a signal exits at once.
     _on_signals(lambda: os._exit(0))
     from moniqua._util import memory
     from moniqua.node.daemon import Node
@@ -113,7 +113,7 @@ def _stop_at_end_of_input() -> None:
 
 
 def _exit(code: int, own_threads: set[threading.Thread]) -> None:
-    # One may be in a step of minutes, and it has nothing left to save.
+    # Do not wait for a training thread: its step may take minutes, and the checkpoint is saved.
     if any(thread.daemon for thread in own_threads):
         with suppress(OSError):
             sys.stderr.flush()

@@ -40,6 +40,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Trial:
+    """What `moniqua local` runs: a fleet of child daemons that each train on one shard of `data`."""
+
     job: Job
     nodes: int
     data: Path
@@ -58,7 +60,7 @@ class Trial:
             parse_rate(self.max_rate)
         scored_on, sets = self._scoring_data()
         self.job.save(out / "job")
-        Token.new().write(out / "job" / TOKEN_FILE)  # its own, so that it can never join the real fleet
+        Token.new().write(out / "job" / TOKEN_FILE)  # a new token keeps the trial out of the real fleet
         write_atomically(out / SETTINGS_FILE, self.job.settings.to_toml().encode())
         click.echo(f"Starting {self.nodes} daemons. A first run also compiles their kernels.", err=True)
         rehearse(self.job.settings.gossip.scheme)  # compile once, and not in every daemon at the same time

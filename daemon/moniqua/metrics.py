@@ -56,7 +56,7 @@ class Collector(registry.Collector):
         self._status = status
 
     def describe(self) -> list[Metric]:
-        """Else registering would ask a node that may not run yet."""
+        """Without this method, registering would call `collect` on a node that may not be running yet."""
         return []
 
     def collect(self) -> Iterator[Metric]:
@@ -68,7 +68,7 @@ class Collector(registry.Collector):
         yield _family("peers", "Links that are up.", (), {(): sum(peer.alive for peer in node.peers)})
         for name, field, text in NODE_METRICS:
             yield _family(name, text, (), {(): getattr(node, field)})
-        # Names need not differ. Where two links lead to one node, the living one comes last and counts.
+        # If two links lead to one node, the live one sorts last and so overwrites the other.
         peers = sorted(node.peers, key=lambda peer: peer.alive)
         for name, field, text in PEER_METRICS:
             values = {(peer.name, peer.id): getattr(peer, field) for peer in peers}

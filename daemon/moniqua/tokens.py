@@ -27,7 +27,7 @@ class Token:
             with path.open(encoding="utf-8-sig", errors="replace") as file:
                 text = file.read(_MAX_FILE_BYTES).strip()
         except OSError as error:
-            if re.search(_PATTERN, str(path), re.IGNORECASE):  # it must not be echoed into a log
+            if re.search(_PATTERN, str(path), re.IGNORECASE):  # a pasted token must not reach a log
                 raise MoniquaError("Give the path of the token's file, and not the token itself.") from None
             raise MoniquaError(
                 f"Cannot read the token {path}: {error.strerror}. Copy `token` from the job's folder."

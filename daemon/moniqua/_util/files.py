@@ -12,7 +12,7 @@ Location: TypeAlias = str | os.PathLike[str]
 
 
 def as_path(location: Location) -> Path:
-    """No shell has expanded a leading ~ in a default, or in a path from Python."""
+    """Expands a leading ~, which no shell has done for a default or for a path from Python."""
     try:
         return Path(location).expanduser()
     except RuntimeError:
@@ -35,7 +35,7 @@ def _sync(path: Path, flags: int) -> None:
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     """Yields an empty draft to fill, which then takes the place of `path`."""
-    real = Path(os.path.realpath(path))  # a link stays a link
+    real = Path(os.path.realpath(path))  # write through a symbolic link, and do not replace it
     draft = real.parent / f".{real.name}.part"
     try:
         if path.exists() and not (path.is_file() or path.is_dir()):  # root could replace even /dev/null

@@ -1,4 +1,4 @@
-"""Gives freed memory back. A node makes passing copies of its model, and glibc would keep their pages."""
+"""Returns freed memory to the system. glibc would keep the pages of a node's temporary model copies."""
 
 import ctypes
 import sys

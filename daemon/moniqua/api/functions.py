@@ -87,7 +87,7 @@ def start(
     metrics: str | None = None,
     checkpoint_every: float | None = None,
 ) -> "RunningNode":
-    """Start a node in the background of this process. With `data=None` it only mixes.
+    """Start a node in the background of this process. With `data=None` it gossips but never trains.
 
     It returns once the node is ready to train, or, if its peers are to supply the job, once it listens.
     """
@@ -135,7 +135,7 @@ def evaluate(
     keep: str | Collection[str] = (),
     settings: Mapping[str, Any] | None = None,
 ) -> Score:
-    """Score a model. The options state what one that Moniqua did not export cannot."""
+    """Score a model. The options are needed only for a model that Moniqua did not export."""
     source = as_source(data)
     return evaluate_source(_loaded(model), source, label, _names(ignore), _names(keep), _changes(settings))
 

@@ -1,4 +1,4 @@
-"""What the statuses of a fleet say together, and asking for them again and again."""
+"""Summaries of a fleet's statuses, and polling for them."""
 
 import re
 from collections.abc import Callable, Generator, Sequence
@@ -27,7 +27,7 @@ def absent(nodes: Sequence[NodeStatus]) -> list[PeerStatus]:
 
 
 def grouped_warnings(nodes: Sequence[NodeStatus]) -> list[tuple[str, str]]:
-    """Who warns, and of what. A hundred nodes that say the same take one line."""
+    """Pairs of node names and a warning, with each distinct warning listed once."""
     sources: dict[str, list[str]] = {}
     for node in nodes:
         for warning in node.warnings:
@@ -40,14 +40,14 @@ def some_of(names: Sequence[str]) -> str:
 
 
 def poll_seconds(nodes: int) -> float:
-    """Between calls to a fleet. An answer takes about 700 bytes, so they stay near 60 kbit/s together."""
+    """The time between polls. A node's answer is about 700 bytes, so polling costs about 60 kbit/s."""
     return max(1.0, nodes / 10)
 
 
 def follow(
     connect: Callable[[], Client], ask: Callable[[Client], T]
 ) -> Generator[T | MoniquaError, None, None]:
-    """A fresh answer each time, or why there is none. It finds a daemon again that restarts elsewhere."""
+    """Yield a fresh answer or an error each time. It reconnects, even to a daemon on a new port."""
     while True:
         try:
             with connect() as client:

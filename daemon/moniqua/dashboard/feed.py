@@ -29,7 +29,7 @@ def _ask(client: Client) -> dict[str, Any]:
 
 
 def _plainly(value: Any) -> Any:
-    """A browser draws no control characters, but it obeys those that turn text around."""
+    """Escape control characters, since a browser obeys those that reverse the direction of text."""
     if isinstance(value, dict):
         return {key: _plainly(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -41,7 +41,7 @@ class Feed:
     def __init__(self, connect: Callable[[], Client], clock: Callable[[], float] = time.monotonic) -> None:
         self._answers, self._clock = overview.follow(connect, _ask), clock
         self._lock = threading.Lock()
-        self._fleet: dict[str, Any] | None = None  # the last that was seen, which outlasts an error
+        self._fleet: dict[str, Any] | None = None  # the last answer, which is still shown after an error
         self._document, self._due = b"", -inf
 
     def document(self) -> bytes:

@@ -12,7 +12,7 @@ from moniqua.transport.web import Reply, serving
 
 _PAGE = Path(__file__).with_name("page")
 _KINDS = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-# Any other name is a site that has pointed its own name at loopback. Any port will do, for `ssh -L`.
+# Refusing other host names stops DNS rebinding. Any port is allowed, so that `ssh -L` works.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 _HEADERS = {
     "Content-Security-Policy": (

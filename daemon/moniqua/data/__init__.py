@@ -1,4 +1,8 @@
-"""From a device's files, or a program's arrays, to batches that fit the job's model."""
+"""From a device's files, or a program's arrays, to batches that fit the job's model.
+
+sources.py lists the formats, and each of its readers returns the `Samples` of samples.py. opening.py checks
+those against the model's `Spec`, and returns a `Dataset` to draw batches from.
+"""
 
 from moniqua.data.dataset import Dataset
 from moniqua.data.given import Source

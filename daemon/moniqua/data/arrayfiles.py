@@ -26,7 +26,7 @@ from moniqua.errors import DataChangedError, MoniquaError
 
 MAX_ARRAYS = 64
 MAX_SAMPLE_BYTES = 256 << 20
-_MAX_EXPANSION = 1100  # deflate cannot shrink by more, so a header that claims more is wrong
+_MAX_EXPANSION = 1100  # the best ratio of deflate, so a header that claims more data is wrong
 _REGION_BYTES = 2 << 20  # touching one byte can make the kernel map this much
 _REGIONS_A_MAP = 32
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -174,7 +174,7 @@ class _Mapped:
         return status.st_size, status.st_mtime_ns
 
     def _require_unchanged(self) -> None:
-        # The labels are in memory, and would be paired with another file's samples.
+        # If the file was replaced, the labels in memory would be paired with the new samples.
         if self._version() != self._saved:
             raise DataChangedError(f"{self._name} was saved over while in use. Try again.")
 
@@ -204,7 +204,7 @@ def _paired(path: Path, arrays: dict[str, Callable[[], ArrayFile]]) -> Samples:
 
 
 class _Lazy:
-    """An array that the model may not ask for, so that nothing about it is an error until it does."""
+    """An array that is opened on first use, so that one which the model does not need cannot fail."""
 
     def __init__(self, opener: Callable[[], Stored]) -> None:
         self._open = cache(opener)

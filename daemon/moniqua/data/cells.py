@@ -1,4 +1,4 @@
-"""Reading a table's cells as numbers, however a spreadsheet has dressed them."""
+"""Reading a table's cells as numbers, however a spreadsheet has formatted them."""
 
 import math
 import re
@@ -14,8 +14,8 @@ _BLANKS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", 
 TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _LARGEST = float(np.finfo(np.float32).max)
 _MAX_NUMBER_LENGTH = 64
-_DRESSING = {ord("\u2212"): "-", **dict.fromkeys(map(ord, "$€£¥"))}
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: a thousand and more, or one and a bit
+_SYMBOLS = {ord("\u2212"): "-", **dict.fromkeys(map(ord, "$€£¥"))}
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may mean 1234 or 1.234
 # Numbers in which the point cannot group thousands.
 _PLAIN_FRACTION = re.compile(r"-?(0\.\d{1,30}|\d{1,30}\.(\d\d?|\d{4,30}))")
 _WHOLE = re.compile(r"[-+]?\d+")
@@ -43,11 +43,11 @@ def number(cell: str, mark: str | None = ".") -> float:
         return math.nan
     if text in TRUTHS:
         return TRUTHS[text]
-    text, factor = _undressed(text)
+    text, factor = _unformatted(text)
     marks = _marks(text)
     if not marks:
         raise ValueError(cell)
-    if len(marks) == 2 and _EITHER.fullmatch(text) and mark is None:
+    if len(marks) == 2 and _AMBIGUOUS.fullmatch(text) and mark is None:
         raise AmbiguousNumber(cell)
     mark = mark if mark in marks else marks[0]
     value = float(re.sub(rf"[^-+\de{mark}]", "", text).replace(",", ".")) * factor
@@ -57,7 +57,7 @@ def number(cell: str, mark: str | None = ".") -> float:
 
 
 def is_number(cell: str) -> bool:
-    return bool(_marks(_undressed(cell.strip())[0]))
+    return bool(_marks(_unformatted(cell.strip())[0]))
 
 
 def numbers(cells: Sequence[str], mark: str | None) -> Array:
@@ -69,11 +69,11 @@ def numbers(cells: Sequence[str], mark: str | None) -> Array:
 
 
 def decimal_marks(columns: Sequence[Sequence[str]], delimiter: str) -> list[str | None]:
-    """Each column's decimal mark, by the cells that only one reading fits: its own, else the table's."""
+    """Each column's decimal mark, voted by its unambiguous cells, or by the whole table's if it has none."""
     votes = [_vote(cells) for cells in columns]
     overall = sum(votes)
     return [
-        ("." if (vote or overall) > 0 else ",") if vote or overall else _unproven_mark(cells, delimiter)
+        ("." if (vote or overall) > 0 else ",") if vote or overall else _guessed_mark(cells, delimiter)
         for cells, vote in zip(columns, votes, strict=True)
     ]
 
@@ -102,11 +102,11 @@ def _number_or_infinity(cell: str, mark: str | None) -> float:
         return math.inf
 
 
-def _undressed(text: str) -> tuple[str, float]:
-    text = unicodedata.normalize("NFKC", text).translate(_DRESSING).strip().removeprefix("'")
+def _unformatted(text: str) -> tuple[str, float]:
+    text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS).strip().removeprefix("'")
     if text.endswith("-"):
         text = "-" + text[:-1]
-    if text.startswith("(") and text.endswith(")"):  # an accountant's minus
+    if text.startswith("(") and text.endswith(")"):  # accountants write -5 as (5)
         text = "-" + text[1:-1].strip()
     return (text[:-1].strip(), 0.01) if text.endswith("%") else (text, 1.0)
 
@@ -118,14 +118,14 @@ def _marks(text: str) -> list[str]:
 
 def _vote(cells: Iterable[str]) -> int:
     marked = [cell for cell in set(cells) if "." in cell or "," in cell]
-    others = list(filterfalse(_PLAIN_FRACTION.fullmatch, marked))  # the rest need no slow undressing
-    readings = [_marks(_undressed(cell.strip())[0]) for cell in others]
+    others = list(filterfalse(_PLAIN_FRACTION.fullmatch, marked))  # these need the slow parse
+    readings = [_marks(_unformatted(cell.strip())[0]) for cell in others]
     return len(marked) - len(others) + readings.count(["."]) - readings.count([","])
 
 
-def _unproven_mark(cells: Sequence[str], delimiter: str) -> str | None:
-    """For a column whose marks, if it has any, are all followed by three digits."""
-    doubtful = [cell for cell in cells if _EITHER.fullmatch(cell.strip())]
+def _guessed_mark(cells: Sequence[str], delimiter: str) -> str | None:
+    """Guess from the delimiter, for a column in which every mark is followed by three digits."""
+    doubtful = [cell for cell in cells if _AMBIGUOUS.fullmatch(cell.strip())]
     mark = "," if any("," in cell for cell in doubtful) else "."
     if delimiter != ";":  # commas and tabs go with decimal points
         return "." if mark == "." else None

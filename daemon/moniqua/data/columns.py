@@ -15,7 +15,7 @@ from moniqua.data.tables import labelled, no_labels
 from moniqua.errors import MoniquaError
 
 MAX_CATEGORIES = 64
-_MAX_SPELLINGS = 4 * MAX_CATEGORIES  # several may be one value
+_MAX_SPELLINGS = 4 * MAX_CATEGORIES  # several spellings may be one category
 _USUAL_LABELS = ("label", "class", "target", "y")
 _ID_NAME = re.compile(r"(.* )?(id|uuid|guid)|index|idx|row|serial( no| number)?|#|unnamed: \d+")
 _TIME_NAME = re.compile(r"(.* )?(time|epoch|ts)( .*)?|t")  # which may also name a duration
@@ -25,7 +25,7 @@ _TIME = re.compile(
     rf"\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?:\d\d|\d\d?[- ]{_MONTH}[- ,]+\d\d|{_MONTH}\.? \d\d?,? \d{{4}}"
 )
 _EPOCH_SECONDS = 1e9  # the year 2001
-_MIN_RUN = 20  # fewer rows can rise by chance
+_MIN_RUN = 20  # a column with fewer rows could be in rising order by chance
 
 
 def survey_columns(
@@ -59,7 +59,7 @@ def survey_columns(
         raise no_labels(first.path, labels[0])
     plans = {name: profile.plan() for name, profile in profiles.items()}
     if width is not None and width != sum(plan.width for plan in plans.values()):
-        # The user's model may have been made for the constant columns too.
+        # The user's model may have inputs for the constant columns too.
         wider = {
             name: profiles[name].as_number() if plan.reason == "constant" else plan
             for name, plan in plans.items()
@@ -85,7 +85,7 @@ def left_out(columns: Sequence[Column]) -> str:
 
 def _usual_label(sheet: Sheet) -> str:
     for name in _USUAL_LABELS:
-        if sheet.has(name) and not (name == "y" and sheet.has("x")):  # beside x, y is an axis
+        if sheet.has(name) and not (name == "y" and sheet.has("x")):  # beside x, y is a coordinate
             return name
     raise MoniquaError(
         f"Which column of {sheet.path} is the label? Name it with --label. It has {listing(sheet.header)}."
@@ -114,7 +114,7 @@ class _Profile:
         if len(self._values) <= _MAX_SPELLINGS:
             self._values.update(texts)
         elif self._words > _MAX_SPELLINGS and not self._numbers and not self._digits:
-            return  # no more rows can make it numbers or a category, and trying each cell is slow
+            return  # it is free text whatever follows, and parsing each cell is slow
         values = cells.numbers(texts, sheet.marks[place])
         words = np.flatnonzero(np.isinf(values))
         if len(words):
@@ -122,7 +122,7 @@ class _Profile:
             example = texts[words[0]]
             error = sheet.bad_cell(block.rows[words[0]], place, example)
             self._first_word = self._first_word or error
-            self._digits |= cells.is_number(example)  # ambiguous or too large, but no word
+            self._digits |= cells.is_number(example)  # a number, but ambiguous or too large
             self._times += len(words) * bool(_TIME.match(example.strip().lower()))
         if len(values := values[np.isfinite(values)]):
             steps = np.diff(values)
@@ -138,7 +138,7 @@ class _Profile:
     def plan(self) -> Column:
         if not self._wanted and (reason := self._useless()):
             return Column(name=self.name, use="ignore", reason=reason)
-        codes = self._wanted and self._words  # like 1, 2 and 2b, which would pass for a bad cell
+        codes = self._wanted and self._words  # in a kept column, 1, 2 and 2b are categories
         if (self._numbers >= self._words or self._digits) and not codes:
             return self.as_number()
         values = self._categories()
@@ -155,7 +155,7 @@ class _Profile:
         if self._first_word:
             return Column(name=self.name, use="category", values=self._categories())
         std = (self._squares / self._numbers) ** 0.5 if self._low < self._high else 1.0
-        # Nine digits are all that float32 holds, and hide the order in which the sums were taken.
+        # Rounding to float32's nine digits makes the mean independent of the order of the sums.
         return Column(name=self.name, use="number", mean=float(f"{self._mean:.9g}"), std=float(f"{std:.6g}"))
 
     def _categories(self) -> list[str]:

@@ -12,6 +12,8 @@ from moniqua.errors import MoniquaError
 
 
 class Dataset(ABC):
+    """One node's checked data. Its batches have the shapes, types and scaling that the model takes."""
+
     warnings: list[str]
 
     @staticmethod
@@ -31,7 +33,7 @@ class Dataset(ABC):
 
     @abstractmethod
     def batches(self, batch_size: int, rng: np.random.Generator) -> Iterator[Batch]:
-        """Full batches without end."""
+        """Yield full batches for ever."""
 
     @abstractmethod
     def each(self, batch_size: int) -> Iterator[Batch]:
@@ -93,7 +95,7 @@ class Indexed(Dataset):
         return (self._read_targets(self._rows[start : start + size]) for start in range(0, len(self), size))
 
     def split_holdout(self, share: float) -> tuple[Dataset, Dataset | None]:
-        """Keep back the tail. Data grouped by class gives the tail of each class, or it would lose one."""
+        """Keep back the tail. If the data is grouped by class, keep back the tail of each class instead."""
         runs = 1 + np.count_nonzero(self._labels[1:] != self._labels[:-1])
         grouped = 2 * runs <= len(self) and runs == len(np.unique(self._labels))
         held = np.zeros(len(self), bool)

@@ -63,7 +63,7 @@ class Batches:
             arrays = _named(item, name)
             first = first or {key: array[:0].copy() for key, array in arrays.items()}
             _require_alike(arrays, first, name)
-            if len(arrays["y"]):  # a filter may have left nothing
+            if len(arrays["y"]):  # the source may have filtered out a whole batch
                 yield _samples(arrays, name)
 
     def gathered(self) -> Samples:
@@ -93,7 +93,7 @@ class Batches:
     def _guarded(self, work: Callable[[], Any]) -> Any:
         try:
             return work()
-        except (Exception, SystemExit) as error:  # an exit would end the training thread in silence
+        except (Exception, SystemExit) as error:  # SystemExit would end the training thread silently
             self.failure = error
             raise MoniquaError(f"The batch source raised {type(error).__name__}: {error}") from error
 
@@ -179,7 +179,7 @@ def _array(value: Any, name: str) -> Array:
 
 
 def _require_alike(arrays: Named, first: Named, name: str) -> None:
-    """The training graph is built for one shape, and pixels are told by their type."""
+    """All batches must match: the training graph has one shape, and uint8 is what marks pixels."""
 
     def described(named: Named) -> str:
         return ", ".join(

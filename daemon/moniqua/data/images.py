@@ -17,7 +17,7 @@ MAX_PIXELS = 120_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".jfif")
 _CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir")
-_SURVEYED = 200  # pictures that decide a new job's size and colours
+_SURVEYED = 200  # how many pictures are read to choose a new job's size and colours
 _DEFAULT_SIDE = 64
 _DECODERS = min(4, os.cpu_count() or 1)
 _SLOW_PIXELS = 50_000
@@ -46,7 +46,7 @@ def read_images(path: Path, shape: tuple[int, ...]) -> Samples:
 
 
 def usual_shape(paths: list[Path]) -> tuple[int, ...]:
-    """The pictures' own size if it is one and small, with colour if any of them has it."""
+    """The pictures' own size if they all share a small one, with colour if any of them has it."""
     files = [file for path in paths for file in _listing(path)[1]]
     sizes, colour = set(), False
     for file in files[:: max(1, len(files) // _SURVEYED)]:
@@ -84,7 +84,7 @@ class Pictures:
                 batch[at] = self._cache[row]
             else:
                 missing.setdefault(row, []).append(at)
-        # Pillow lets go of the interpreter while it decodes, which pays off only for real photos.
+        # Pillow releases the GIL while it decodes, but threads pay off only for large photos.
         with ThreadPoolExecutor(_DECODERS) as pool:
             decoded = (pool.map if self._slow else map)(self._load, missing)
             for places, pixels in zip(missing.values(), decoded, strict=True):

@@ -13,7 +13,7 @@ from moniqua.errors import MoniquaError
 from moniqua.training.axes import fits, squeezed
 
 _CHANNELS = (1, 3)
-_MIN_IMAGE_SIDE = 5  # bytes in a narrower array are readings, not pixels
+_MIN_IMAGE_SIDE = 5  # a narrower uint8 array is taken for measurements, not pixels
 
 
 def pair_inputs(samples: Samples, spec: Spec) -> list[tuple[Input, Stored]]:
@@ -57,7 +57,7 @@ def picture_shape(spec: Spec) -> tuple[int, ...]:
 
 
 def is_pixels(array: Stored, wanted: Input) -> bool:
-    """Whether bytes are a picture, by their shape in the file or in the model."""
+    """Whether a uint8 array holds pictures, judged by its shape in the file or in the model."""
     sides = (
         sum((side or 0) >= _MIN_IMAGE_SIDE for side in one) for one in (array.shape[1:], wanted.shape or ())
     )
@@ -106,7 +106,7 @@ class Feed:
                 )
 
     def _arrangement(self, have: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """A transposition, if any, and a shape. Only changes that can mean one thing are made."""
+        """The transposition, if any, and the shape that fit a sample to the input. It never guesses."""
         want = self._wanted.shape
         if want is None or fits(have, want):
             return (), have

@@ -1,4 +1,4 @@
-"""Putting a file's samples, a job's spec and a shard together, with every check made up front."""
+"""Opens data for a job. Every check is made here, so that bad data fails before training starts."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from moniqua.data.stream import Stream
 from moniqua.data.targets import Targets
 from moniqua.errors import MoniquaError
 
-_GLANCE_VALUES = 100_000
+_UNIT_CHECK_VALUES = 100_000  # enough input values to tell their unit
 
 
 def open_data(source: Source, spec: Spec, shard: Shard | None = None, seed: int = 0) -> Dataset:
@@ -46,7 +46,8 @@ def fit(samples: Samples, spec: Spec, shard: Shard | None = None, seed: int = 0)
             chosen, values = chosen[~bad], {name: array[~bad] for name, array in values.items()}
         return Batch({name: feeds[name](array) for name, array in values.items()}, labels(chosen))
 
-    dataset = Indexed(read, labels, np.arange(len(rows)), keys[rows], samples.warnings)
+    warnings = samples.warnings  # one shared list, since the reader of photos adds to it later
+    dataset = Indexed(read, labels, np.arange(len(rows)), keys[rows], warnings)
     if spec.data.magnitude:
-        dataset.warnings += unit_warnings(draw_inputs([dataset], seed, _GLANCE_VALUES), spec, samples.origin)
+        warnings += unit_warnings(draw_inputs([dataset], seed, _UNIT_CHECK_VALUES), spec, samples.origin)
     return dataset

@@ -1,16 +1,15 @@
-"""What every file reader returns: samples as they stand, before a job has had its say."""
+"""What every file reader returns: samples as stored, before any reshaping, scaling or sharding."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import prod
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from moniqua._util.arrays import Array
 
-MEMORY_BYTES = 128 << 20  # a larger share of an array stays on disk
+MEMORY_BYTES = 128 << 20  # a shard of an array that is larger than this stays on disk
 CHUNK_BYTES = 1 << 20
 LABEL_NAMES = ("y", "Y")
 
@@ -37,7 +36,7 @@ class Stored(Protocol):
     def dtype(self) -> np.dtype[Any]: ...
 
     def keep(self, rows: Array) -> Rows:
-        """Only these rows, which ascend, numbered anew from 0."""
+        """Select these rows, given in ascending order. The result numbers them from 0."""
 
 
 class Loaded:
@@ -50,7 +49,9 @@ class Loaded:
 
 @dataclass
 class Samples:
-    origin: Path | str  # as errors name it
+    """One source's inputs and labels, which all have the same number of rows."""
+
+    origin: object  # errors name the source by its str()
     inputs: dict[str, Stored]
     labels: Stored
     names: list[str] | None = None  # if given, `labels` holds positions in this list

@@ -1,4 +1,4 @@
-"""Dealing one data set out to several nodes, the same way on every device."""
+"""Splits one data set among several nodes, in the same way on every device."""
 
 import math
 import re
@@ -40,7 +40,7 @@ def split_indices(labels: Array, parts: int, split: str, seed: int) -> list[Arra
     alpha = _alpha(split)
     if len(labels) < parts:
         raise MoniquaError(f"{len(labels)} samples are too few for {parts} shards. Use fewer shards.")
-    # Unlike Generator's, RandomState's streams are frozen, so devices may differ in their NumPy.
+    # Unlike Generator's, RandomState's streams are frozen, so every NumPy version gives the same split.
     random = np.random.RandomState(np.random.MT19937(seed))
     if alpha is not None:
         shares = _dirichlet(labels, parts, alpha, random)

@@ -1,4 +1,4 @@
-"""A CSV or TSV file as a header and blocks of rows, whatever saved it."""
+"""A CSV or TSV file as a header and blocks of rows, whichever program saved it."""
 
 import csv
 from collections import Counter
@@ -29,10 +29,12 @@ class Block(NamedTuple):
 
 
 class Sheet:
+    """A table file whose delimiter, header and decimal marks have been found. Rows are read on demand."""
+
     def __init__(self, path: Path, expected: Collection[str]) -> None:
         """Column names that are `expected` help to tell the header from a title."""
         self.path = path
-        self.notes: list[str] = []  # on the last reading of the blocks
+        self.notes: list[str] = []  # warnings from the latest call of `blocks`
         if path.stat().st_size > MAX_BYTES:
             raise MoniquaError(f"{path} is over {MAX_BYTES >> 30} GiB. Save data of this size as .npy files.")
         top = list(islice((line for line in self._lines() if line.strip(_DELIMITERS + " \r\n")), _TOP_LINES))
@@ -73,7 +75,7 @@ class Sheet:
         for number, row in self._records():
             if number == self._header_row:
                 header = row
-            if header is None or row == header:  # joined logs repeat their header
+            if header is None or row == header:  # concatenated logs repeat their header
                 continue
             if len(row) != width:
                 if row[0].startswith("#"):
@@ -104,7 +106,7 @@ class Sheet:
         )
 
     def _fitted(self, number: int, row: list[str], header: list[str]) -> list[str]:
-        """Only empty cells past the last named column may come and go. Anything else would shift a row."""
+        """Pad or cut a row to the header. Only empty cells past the last named column may differ."""
         named = max(at for at, name in enumerate(header, 1) if name.strip())
         if len(row) < named or "".join(row[len(header) :]).strip():
             raise MoniquaError(
@@ -163,7 +165,7 @@ class Sheet:
 
 
 def _regularity(lines: Iterable[str], delimiter: str) -> int:
-    """How many lines this delimiter cuts into one and the same number of cells."""
+    """How many lines this delimiter splits into the same number of cells."""
     try:
         rows: Sequence[list[str]] = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     except csv.Error:

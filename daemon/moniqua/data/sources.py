@@ -1,59 +1,76 @@
-"""Telling which kind of data a path holds, and reading it."""
+"""The data formats, and how each is recognised and read.
 
-from collections.abc import Iterator
+To add a format, write a reader that returns `Samples` and give it a row in FORMATS. The checks, scaling,
+shards and batches are the same for every format.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
-from moniqua.data import arrayfiles, sheets
+from moniqua.data.arrayfiles import is_idx, npy_files, read_idx, read_npy_folder, read_npz
 from moniqua.data.given import Arrays, Batches, Source
 from moniqua.data.inputs import picture_shape
 from moniqua.data.samples import Samples
+from moniqua.data.sheets import SUFFIXES
 from moniqua.data.spec import Spec
 from moniqua.data.tables import read_table
 from moniqua.errors import MoniquaError
 
-Kind = Literal["npz", "npy", "idx", "table", "images"]
 
-_KINDS = "an .npz file, a folder of .npy files, a CSV or TSV table, a folder of class folders or an IDX file"
-_ARRAY_READERS = {"npz": arrayfiles.read_npz, "npy": arrayfiles.read_npy_folder, "idx": arrayfiles.read_idx}
+class Format(NamedTuple):
+    description: str
+    matches: Callable[[Path], object]
+    read: Callable[[Path, Spec], Samples]
 
 
-def kind_of(path: Path) -> Kind:
+def _read_photos(path: Path, spec: Spec) -> Samples:
+    from moniqua.data.images import read_images  # Pillow is loaded only for photos
+
+    return read_images(path, picture_shape(spec))
+
+
+# The first format that matches a path reads it.
+FORMATS = {
+    "npy": Format(
+        "a folder of .npy files",
+        lambda path: path.is_dir() and npy_files(path),
+        lambda path, _: read_npy_folder(path),
+    ),
+    "images": Format("a folder of class folders", Path.is_dir, _read_photos),
+    "npz": Format("an .npz file", lambda path: path.suffix.lower() == ".npz", lambda path, _: read_npz(path)),
+    "table": Format(
+        "a CSV or TSV table",
+        lambda path: path.suffix.lower() in SUFFIXES,
+        lambda path, spec: read_table(path, spec.data),
+    ),
+    "idx": Format("an IDX file", is_idx, lambda path, _: read_idx(path)),
+}
+
+
+def kind_of(path: Path) -> str:
+    """The key in FORMATS of the data at `path`."""
     with reading(path):
-        if path.is_dir():
-            return "npy" if arrayfiles.npy_files(path) else "images"
         path.stat()
-        suffix = path.suffix.lower()
-        if not path.is_file():
+        if not (path.is_dir() or path.is_file()):
             raise MoniquaError(f"{path} is a pipe or a device. Save the data to a file first.")
-        if suffix == ".npz":
-            return "npz"
-        if suffix == ".npy":
+        if path.is_file() and path.suffix.lower() == ".npy":
             raise MoniquaError(f"{path} is one array. Give the folder that holds x.npy and y.npy.")
-        if suffix in sheets.SUFFIXES:
-            return "table"
-        if arrayfiles.is_idx(path):
-            return "idx"
-    raise MoniquaError(f"{path} is not data that Moniqua reads. Give {_KINDS}.")
+        for kind, known in FORMATS.items():
+            if known.matches(path):
+                return kind
+    *others, last = (known.description for known in FORMATS.values())
+    raise MoniquaError(f"{path} is not data that Moniqua reads. Give {', '.join(others)} or {last}.")
 
 
 def read_samples(source: Source, spec: Spec) -> Samples:
     if isinstance(source, Batches):
         return source.gathered()
-    return source.samples() if isinstance(source, Arrays) else _read_file(Path(source), spec)
-
-
-def _read_file(path: Path, spec: Spec) -> Samples:
-    kind = kind_of(path)
-    with reading(path):
-        if kind == "table":
-            return read_table(path, spec.data)
-        if kind == "images":
-            from moniqua.data.images import read_images  # Pillow is loaded only for photos
-
-            return read_images(path, picture_shape(spec))
-        return _ARRAY_READERS[kind](path)
+    if isinstance(source, Arrays):
+        return source.samples()
+    with reading(source):
+        return FORMATS[kind_of(Path(source))].read(Path(source), spec)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ _BATCH_VALUES = 1 << 18
 _SCALING_VALUES = 2_000_000  # enough to find a mean and spread
 _MIN_SCALING_SAMPLES = 16
 _MAX_CHANNELS = 4
-_OTHER_UNIT = 20  # devices differ, but hardly by this factor; 0 to 1 against 0 to 255 does
+_OTHER_UNIT = 20  # data this many times larger or smaller than the job's is probably in another unit
 
 
 def class_counts(targets: Iterable[Array], spec: Spec) -> Array:
@@ -34,7 +34,7 @@ def class_counts(targets: Iterable[Array], spec: Spec) -> Array:
 
 
 def batch_size_for(dataset: Dataset) -> int:
-    """Samples that make a batch of about a megabyte."""
+    """How many samples make a batch of about a megabyte."""
     first = next(dataset.each(1))
     return max(1, _BATCH_VALUES // (first.targets.size + sum(x.size for x in first.inputs.values())))
 
@@ -49,7 +49,7 @@ def draw_inputs(sets: Sequence[Dataset], seed: int, values: int = _SCALING_VALUE
 
 
 def magnitude(x: Array) -> float:
-    """The root mean square of a float input, to two digits. Token numbers have none."""
+    """The root mean square of a float input, to two digits. It is 0 for an integer input."""
     return float(f"{np.sqrt(np.square(x, dtype=np.float64).mean()):.2g}") if x.dtype.kind == "f" else 0.0
 
 
@@ -74,12 +74,12 @@ def input_scaling(x: Array) -> tuple[Array, Array]:
 
 
 def _channel_axis(x: Array) -> int | None:
-    """The axis along which values differ in kind, or None if they are all alike."""
+    """The axis of features or channels, each of which needs its own scale. None if one scale fits all."""
     shape = x.shape[1:]
     shortest = 1 + shape.index(min(shape))
     if len(shape) > 1 and 1 < min(shape) <= _MAX_CHANNELS:
         return shortest
-    # Pixels rest on one floor and reach one ceiling. A scale of its own would blow up a dark corner.
+    # Pixels share one range. Scaling each on its own would amplify the noise in a dark corner.
     ceilings = x.max(axis=0)
     if ceilings.size >= 64 and np.median(x.min(axis=0)) == x.min() and np.median(ceilings) >= x.max() / 2:
         return None

@@ -1,5 +1,6 @@
 """A program's own batches as a data set. Each is checked and scaled as it comes, as a file's samples are."""
 
+from collections import UserString
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -15,26 +16,29 @@ from moniqua.data.spec import Spec
 from moniqua.data.statistics import unit_warnings
 from moniqua.data.targets import Targets
 
-_TELLING_SAMPLES = 16  # fewer say too little about the data's unit
+_UNIT_CHECK_SAMPLES = 16  # a smaller batch says too little about the data's unit
 
 
 class Stream(Dataset):
+    """Batches that can be read only in the source's own order."""
+
     def __init__(self, source: Batches, spec: Spec) -> None:
         self._source, self._spec, self.warnings = source, spec, []
         reading = source.read()
         if (first := next(reading, None)) is None:
             raise source.empty()
-        # The feeds and the targets are set up once. They name the batch at fault through `_latest`.
-        self._latest = replace(first)
+        # The feeds and the targets are set up once, but their errors must name the latest batch.
+        self._origin = UserString(first.origin)
+        template = replace(first, origin=self._origin)
         self._feeds = {
-            wanted.name: Feed(wanted, array, self._latest, spec.data)
+            wanted.name: Feed(wanted, array, template, spec.data)
             for wanted, array in pair_inputs(first, spec)
         }
-        self._targets = Targets(self._latest, spec)
+        self._targets = Targets(template, spec)
         self._first = self._fitted(first)
-        # An iterator cannot start again, so the first batch is kept for the pass that goes on from it.
+        # An iterator cannot start again, so its first pass resumes after the batch that was just read.
         self._rest = None if source.repeats else reading
-        if len(first) >= _TELLING_SAMPLES:
+        if len(first) >= _UNIT_CHECK_SAMPLES:
             self.warnings += unit_warnings(next(iter(self._first.inputs.values())), spec, "the batch source")
 
     def __len__(self) -> int:
@@ -75,7 +79,7 @@ class Stream(Dataset):
             raise self._source.empty()
 
     def _fitted(self, samples: Samples) -> Batch:
-        self._latest.origin, rows = samples.origin, np.arange(len(samples))
+        self._origin.data, rows = str(samples.origin), np.arange(len(samples))
         inputs = {}
         for wanted, array in pair_inputs(samples, self._spec):
             values, feed = array.keep(rows)[rows], self._feeds[wanted.name]  # indexing copies

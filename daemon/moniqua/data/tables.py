@@ -13,7 +13,7 @@ from moniqua.data.settings import Column, DataSettings
 from moniqua.data.sheets import Block, Sheet
 from moniqua.errors import MoniquaError
 
-_FAR = 10  # standard deviations
+_FAR = 10  # standard deviations from the job's mean, past which a value suggests another unit
 
 
 def read_table(path: Path, settings: DataSettings) -> Samples:

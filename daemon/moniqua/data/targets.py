@@ -14,7 +14,7 @@ from moniqua.data.spec import Spec, padded, show_shape
 from moniqua.errors import MoniquaError
 from moniqua.training.axes import class_axis, fits, squeezed
 
-IGNORED = (-1, -100)  # positions that the loss passes over; PyTorch uses -100
+IGNORED = (-1, -100)  # labels that the loss ignores; PyTorch uses -100
 _UNKNOWN = -2
 
 
@@ -54,7 +54,7 @@ class Targets:
         classes = spec.data.classes
         self._positions = {class_key(name): at for at, name in enumerate(classes)}
         self._positions |= {name: at for at, name in enumerate(classes)}
-        # Where classes have names, a number can only mean a position among them.
+        # If no class is named by a number, a numeric label is an index into the classes.
         self._counted = not any(class_key(name).isdigit() for name in classes)
         self._class_of = cache(self._look_up)
         self._one_hot, self._shape, self._classes = self._arrangement()

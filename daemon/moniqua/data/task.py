@@ -17,15 +17,15 @@ from moniqua.training.axes import squeezed
 from moniqua.training.settings import LossName
 
 MAX_CLASSES = 100_000
-_MANY = 50  # more scattered whole numbers than this are amounts, not classes
-_GLANCE_LABELS = 1000
+_MAX_SCATTERED_CLASSES = 50  # with more distinct, scattered whole numbers than this, the task is regression
+_QUICK_TEST_LABELS = 1000
 _AMOUNTS_NOTE = "The labels are taken as amounts. If they are classes, add --set training.loss=cross-entropy."
 
 
 @dataclass(frozen=True)
 class Task:
     loss: LossName
-    outputs: int | None  # that the model needs; None if the labels do not tell
+    outputs: int | None  # how many the model needs, or None if the labels do not tell
     classes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -33,7 +33,7 @@ class Task:
 def survey_labels(
     sets: Sequence[Samples], loss: LossName | None, classes: list[str], output: Shape | None
 ) -> Task:
-    """`loss` and `classes` are what the user stated. `output` is the model's, if its head stays."""
+    """`loss` and `classes` are what the user stated. `output` is None if the model gets a new head."""
     if prod(sets[0].labels.shape[1:]) == 1:
         return _single(sets, loss, classes, output)
     return _several(sets[0], loss, classes, output)
@@ -71,10 +71,10 @@ def _single(sets: Sequence[Samples], loss: LossName | None, classes: list[str], 
 
 
 def _begins_with_fractions(samples: Samples) -> bool:
-    """This settles it without counting the labels, which is slow where every one differs."""
+    """A quick test for regression, since counting the labels is slow where every one differs."""
     if samples.labels.dtype.kind != "f":
         return False
-    rows = np.arange(min(len(samples), _GLANCE_LABELS))
+    rows = np.arange(min(len(samples), _QUICK_TEST_LABELS))
     values = np.unique(samples.labels.keep(rows)[rows])
     return bool(np.count_nonzero(values[np.isfinite(values)] % 1) > 3)
 
@@ -89,7 +89,7 @@ def _are_amounts(counts: Counter[str], output: Shape | None, one_output: bool) -
     if output is not None:
         return one_output and len(counts) > 2
     dense = values.min() in (0, 1) and values.max() < 2 * len(values) and counts.total() >= 2 * len(values)
-    return len(values) > _MANY and not dense
+    return len(values) > _MAX_SCATTERED_CLASSES and not dense
 
 
 def _classes(counts: Counter[str], samples: Samples, notes: list[str]) -> list[str]:
@@ -97,7 +97,7 @@ def _classes(counts: Counter[str], samples: Samples, notes: list[str]) -> list[s
     for text, _ in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
         if (usual := spellings.setdefault(class_key(text), text)) != text and len(notes) < 3:
             notes.append(f"The label {quoted(text)} is taken as {quoted(usual)}.")
-    # A missing label is no class. Leaving it out has the check that follows name its row.
+    # A missing label is not a class. It is left out here, so that the later check reports its row.
     missing = {key for key in spellings if is_blank(key) or key in ("inf", "-inf")}
     if not all(is_number(key) for key in spellings.keys() - missing):
         missing &= {"", "nan"}  # among names, "none" is a name too
@@ -110,7 +110,7 @@ def _classes(counts: Counter[str], samples: Samples, notes: list[str]) -> list[s
         return [spellings[key] for key in sorted(spellings)]
     numbers = sorted(map(int, spellings))
     if numbers[:1] == [0] and len(numbers) <= numbers[-1] < 1.5 * len(numbers):
-        # Labels that nearly count from 0 do so, and output i stays class i where the sample has a gap.
+        # The labels count from 0 with a few gaps. Filling the gaps keeps output i as class i.
         gaps = sorted(set(range(numbers[-1])) - set(numbers))
         notes.append(f"The sample lacks the label {listing([str(gap) for gap in gaps])}, kept as a class.")
         numbers = list(range(numbers[-1] + 1))

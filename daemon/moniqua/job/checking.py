@@ -19,7 +19,7 @@ from moniqua.training.settings import TrainingSettings
 
 @dataclass(frozen=True)
 class DataReport:
-    samples: int  # that can be read
+    samples: int  # readable ones only
     held_out: int
     inputs: dict[str, list[int]]  # the shape of one sample
     classes: dict[str, int]  # how many of each this device has
@@ -54,7 +54,7 @@ def check_model(model: ModelProto, settings: TrainingSettings) -> ModelReport:
     try:
         return describe(model, settings)
     except (LookupError, TypeError, ValueError):
-        Predictor(model, threads=1)  # if the graph is malformed, the runtime says how
+        Predictor(model, threads=1)  # if the graph is malformed, the runtime raises with the reason
         raise
 
 

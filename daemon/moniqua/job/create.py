@@ -24,7 +24,7 @@ from moniqua.tokens import Token
 from moniqua.training import builtin
 from moniqua.training.head import fine_tuning_rate, with_new_head
 
-_RARE = 20  # times fewer samples than the commonest class
+_RARE = 20  # a class is rare if the commonest has this many times its samples
 
 
 def create_job(
@@ -84,7 +84,7 @@ def _users_model(path: Path) -> ModelProto:
 
 
 def _starting_settings(net: ModelProto | None, new_head: bool) -> Settings:
-    """An earlier job's export brings its preprocessing with it, and its classes if its head stays."""
+    """An earlier job's export brings its preprocessing with it, and its classes unless it gets a new head."""
     values = {"data": {"normalize": "none"}} if net is None else read_metadata(net)
     if values and new_head:
         values = {"data": {key: value for key, value in values["data"].items() if key != "classes"}}
@@ -140,7 +140,7 @@ def _new_head(net: ModelProto, outputs: int | None, seed: int) -> ModelProto:
 
 
 def _scale_outputs(net: ModelProto, targets: Array) -> None:
-    """Let the layers work near 0 and 1 while the model answers in the labels' own unit."""
+    """Append a fixed scaling, so that the layers learn standardized targets and the output has their unit."""
     std, mean = targets.std(0, np.float64), targets.mean(0, np.float64)
     last = net.graph.node[-1]
     output, last.output[0] = last.output[0], "standard_scores"

@@ -25,7 +25,7 @@ from moniqua.training.settings import LossName
 
 MAX_CONFUSION_CLASSES = 256
 _BATCH_VALUES = 1 << 16
-_TOKEN_VALUES = 32  # an integer input stands for an embedding, so it counts for more
+_TOKEN_VALUES = 32  # in sizing a batch, a token counts as this many values, for its embedding
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,11 @@ def evaluate_source(
     keep: Collection[str] = (),
     changes: Iterable[str] = (),
 ) -> Score:
-    """The options, which are those of `create_job`, state what a model without our metadata cannot."""
+    """The options are those of `create_job`. They describe the data to a model without our metadata."""
     settings = stored_settings(model).with_changes(changes)
     if read_metadata(model) and (ignore or keep):
         raise MoniquaError("The model lists its own columns. Leave out --ignore and --keep.")
-    if read_metadata(model) and isinstance(source, Batches):  # nothing is left to survey, so it can stream
+    if read_metadata(model) and isinstance(source, Batches):  # the settings are known, so it can stream
         spec = Spec.of(model, settings.training.loss, settings.data)
         return _score(model, open_data(source, spec), spec, None)
     survey = read_survey(settings, model, [source], label, ignore, keep)
@@ -81,7 +81,7 @@ def stored_settings(model: ModelProto) -> Settings:
 
 
 def _assumed(survey: Survey, notes: list[str]) -> Settings:
-    """For a model that says nothing: arrays go in as they stand, and label i is output i if it can be."""
+    """Settings for a model without metadata: arrays go in unscaled, and label i is output i if it can be."""
     samples, output = survey.sets[0], survey.spec.output or ()
     settings, task = with_task(survey)
     notes += [*survey.notes, *task.notes]
@@ -133,7 +133,7 @@ def _predictions(predictor: Predictor, dataset: Dataset, spec: Spec) -> Iterator
         yield outputs[: len(targets)], targets
 
 
-class _Amounts:
+class _RegressionTally:
     def __init__(self) -> None:
         self._count = 0
         self._origin = self._sums = self._squares = np.zeros(())
@@ -150,7 +150,7 @@ class _Amounts:
         return replace(score, baseline_loss=float(variance.mean()))
 
 
-class _Classes:
+class _ClassTally:
     def __init__(self) -> None:
         self._totals = self._hits = np.zeros((), np.int64)
         self._pairs: Array = np.zeros((), np.int64)
@@ -181,8 +181,8 @@ class _Classes:
         )
 
 
-class _Flags(_Classes):
-    """Every yes or no counts as one answer. With a row of them a sample, each has its own recall."""
+class _BinaryTally(_ClassTally):
+    """Every yes or no counts as one answer. With several labels a sample, each has its own recall."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -210,8 +210,8 @@ def _with_recall(score: Score, names: list[str], hits: Array, totals: Array) -> 
     return replace(score, classes=classes, recall=recall)
 
 
-_TALLIES: dict[LossName, type[_Amounts | _Classes]] = {
-    "cross-entropy": _Classes,
-    "binary-cross-entropy": _Flags,
-    "squared-error": _Amounts,
+_TALLIES: dict[LossName, type[_RegressionTally | _ClassTally]] = {
+    "cross-entropy": _ClassTally,
+    "binary-cross-entropy": _BinaryTally,
+    "squared-error": _RegressionTally,
 }

@@ -65,7 +65,7 @@ class Job:
         return cls(settings, model_files.read_model(folder / MODEL_FILE))
 
     def save(self, folder: Path) -> None:
-        """job.toml comes last, so a folder that has it has a whole job."""
+        """job.toml is written last, so a folder that has it has a whole job."""
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -115,7 +115,7 @@ class Job:
         return open_data(source, self.spec, shard, self.settings.seed)
 
     def class_weights(self) -> Array | None:
-        """One weight a class, from the counts that `init` recorded, so that every device has the same."""
+        """One weight for each class. They come from the counts that `init` recorded, so devices agree."""
         wanted, data = self.settings.training.class_weights, self.settings.data
         if wanted == "none":
             return None

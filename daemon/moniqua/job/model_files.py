@@ -13,7 +13,7 @@ MAX_BYTES = (2 << 30) - (16 << 20)  # protobuf's limit, less room for metadata
 
 
 def read_model(path: Path) -> ModelProto:
-    """A model with its external data, if any, taken in."""
+    """Read a model, and embed any external data in it."""
     try:
         if not path.is_file():
             path.stat()
@@ -38,7 +38,7 @@ def read_model(path: Path) -> ModelProto:
 
 
 def parse_model(data: bytes, source: str) -> ModelProto:
-    """A model from bytes that nobody vouches for. It may not make the runtime open any file."""
+    """Parse untrusted bytes. A model that would make the runtime open a file is refused."""
     model = _parse(data, source)
     if _external_tensors(model) or any(_opens_files(part) for part in _parts(model)):
         raise MoniquaError(

@@ -158,7 +158,7 @@ def toml_value(value: Any) -> str:
 
 
 def _explain(error: ValidationError) -> str:
-    """The first fault. A setting that takes a word or a number fails once for each."""
+    """Describe the first bad setting. Pydantic reports one fault for each type that the setting allows."""
     faults = error.errors(include_url=False)
     place = [str(part) for part in faults[0]["loc"]]
     key = ".".join(place[: 2 if place and place[0] in _TABLES else 1])
@@ -167,15 +167,15 @@ def _explain(error: ValidationError) -> str:
     if key in _TABLES and faults[0]["type"] != "value_error":
         return f"{key} must be a table. Write [{key}] on a line of its own, with its settings below."
     inner = Column.model_fields.keys() | PixelScale.model_fields.keys()
-    wishes: list[str] = []
+    demands: list[str] = []
     for fault in faults[:4]:
-        if fault["loc"][:2] == faults[0]["loc"][:2] and (fault["type"] != "model_type" or not wishes):
+        if fault["loc"][:2] == faults[0]["loc"][:2] and (fault["type"] != "model_type" or not demands):
             last = str(fault["loc"][-1]) if len(fault["loc"]) > 2 else ""
             subject = f"{last}: " if last in inner or fault["type"] == "extra_forbidden" else ""
-            wish = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            wishes.append(subject + wish)
+            demand = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            demands.append(subject + demand)
     given = "" if key in _TABLES else f" cannot be {repr(faults[0]['input'])[:80]}"
-    return f"{key}{given}: {', or '.join(dict.fromkeys(wishes))}."
+    return f"{key}{given}: {', or '.join(dict.fromkeys(demands))}."
 
 
 def _unknown(key: str, known: list[str]) -> str:

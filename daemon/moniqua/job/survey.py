@@ -25,6 +25,8 @@ _WIDE_SCALE = 10  # a column this far from mean 0 and std 1 slows a model that d
 
 @dataclass(frozen=True)
 class Survey:
+    """The sample data, with the settings and the spec that were decided from it."""
+
     settings: Settings
     spec: Spec
     sets: list[Samples]
@@ -39,7 +41,7 @@ def read_survey(
     ignore: Collection[str] = (),
     keep: Collection[str] = (),
 ) -> Survey:
-    """Settle the columns and the shape of a sample. Without a model, the data alone decides."""
+    """Decide the columns and the shape of a sample. Without a model, the data alone decides."""
     paths = [source for source in sources if isinstance(source, Path)]
     kinds = {path: kind_of(path) for path in paths}
     tables, folders = ([path for path in paths if kinds[path] == kind] for kind in ("table", "images"))
@@ -69,12 +71,12 @@ def read_survey(
 
 
 def with_task(survey: Survey, new_head: bool = False) -> tuple[Settings, Task]:
-    """Settle the loss and the classes."""
+    """Decide the loss and the classes."""
     settings = survey.settings
     stated = settings.training.loss if "loss" in settings.training.model_fields_set else None
     output = survey.spec.output
     if new_head and (not settings.data.classes or len(survey.sets[0].labels.shape) == 1):
-        output = None  # with a class at each position, the old output still shows where the classes go
+        output = None  # kept only for per-position labels, where it shows the class axis
     task = survey_labels(survey.sets, stated, settings.data.classes, output)
     classes = task.classes
     if len(settings.data.label) > 1 and task.loss != "squared-error":

@@ -19,6 +19,8 @@ _ADDRESS_BYTES = 128
 
 
 class StateFolder:
+    """The paths in a state folder. One daemon at a time writes there, under `claim`; any client may read."""
+
     def __init__(self, path: Location) -> None:
         self.path = as_path(path)
         self.job = self.path / "job"
@@ -61,7 +63,7 @@ class StateFolder:
             ) from None
 
     def publish(self, address: str, token: Token) -> None:
-        """Leave what a client on this device needs to reach the daemon."""
+        """Write the address and the token, by which a client on this device reaches the daemon."""
         kept = None
         with suppress(MoniquaError):
             kept = Token.read(self.token)
@@ -70,7 +72,7 @@ class StateFolder:
         self._write_address(address)
 
     def _write_address(self, address: str) -> None:
-        """In place and at one size, so that a daemon can start again on a full disk."""
+        """Overwrite it in place and at a fixed size, so that a daemon can start again on a full disk."""
         try:
             with os.fdopen(os.open(self._address, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 file.write(address.encode().ljust(_ADDRESS_BYTES))
@@ -94,7 +96,7 @@ class StateFolder:
         return address
 
     def node_id(self, first: int | None = None) -> int:
-        """A folder without one gets `first`, or a random one."""
+        """The stored id. A folder without one stores `first`, or else a random id."""
         try:
             saved = json.loads(self._node.read_bytes())
             version, node = int(saved["format"]), int(saved["id"], 16) % (1 << 64)

@@ -34,7 +34,7 @@ def choose_job(state: StateFolder, given: Path | None, fetchable: bool) -> Job |
 def require_own(state: StateFolder, job: Job) -> None:
     checkpoints = Checkpoints(state.path)
     if checkpoints.jobs() - {job.identity}:
-        checkpoints.load(job.identity)  # raises, unless the other name is only damage
+        checkpoints.load(job.identity)  # raises, unless the other identity came from a corrupt file
 
 
 def keep_job(state: StateFolder, job: Job) -> None:

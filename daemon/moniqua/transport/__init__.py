@@ -2,5 +2,5 @@
 
 import os
 
-# gRPC's own log repeats each failed handshake in its own terms; ours says it once, with the fix.
+# gRPC would log every failed handshake. Our own log reports it once, with the fix.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -17,7 +17,7 @@ from moniqua.v1.control_pb2 import Chunk
 log = logging.getLogger(__name__)
 
 _FETCH_METHOD = "/moniqua.v1.Peer/FetchJob"
-_STALL_SECONDS = 20.0  # without a chunk, after which another peer is asked
+_STALL_SECONDS = 20.0  # after this long without a chunk, another peer is asked
 _RETRY_SECONDS = 1.0
 _REJECTED_SECONDS = 60.0  # before a peer whose job was refused is asked again
 _RANKS = {WrongTokenError: 1, UnreachableError: 2}
@@ -44,7 +44,7 @@ class Fetcher:
             self._tasks[peer] = asyncio.create_task(self._keep_asking(peer))
 
     async def next(self) -> tuple[str, bytes]:
-        """A peer and what it sent. No other download begins until `reject`."""
+        """Wait for a download, and return its peer and bytes. No other begins until `reject` is called."""
         outcome = await self._outcomes.get()
         if isinstance(outcome, WrongTokenError):
             raise outcome
@@ -75,7 +75,7 @@ class Fetcher:
             if not all(problems):
                 await asyncio.sleep(_REJECTED_SECONDS)
                 continue
-            # Of a name's several addresses, one of our own fleet tells the most, and a silent one the least.
+            # If a name has several addresses, prefer an answer from our own fleet, and then any answer.
             problem = min(filter(None, problems), key=lambda error: _RANKS.get(type(error), 0))
             if isinstance(problem, WrongTokenError):
                 self._strangers.add(peer)
@@ -86,7 +86,7 @@ class Fetcher:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _ask(self, peer: str, address: str) -> MoniquaError | None:
-        """Why there was no job to be had, or None if there was one and it was rejected."""
+        """Returns why the download failed, or None if it succeeded and the job was rejected."""
         target, options = channels.target(address), channels.CLIENT_OPTIONS
         try:
             async with grpc.aio.secure_channel(target, self._credentials, options) as channel:

@@ -4,17 +4,19 @@ import asyncio
 import time
 
 _HEADER_BYTES = 160  # HTTP/2, TLS, TCP and IP around a message, and a share of acknowledgements
-_PACKET_SHARE = 1.06  # the same for each further packet
+_PACKET_SHARE = 1.06  # allows for the headers of a long message's further packets
 
 
 class Pacer:
+    """Spaces out the messages of all of a node's connections, counting their headers too."""
+
     def __init__(self, rate: float | None) -> None:
         self._rate = rate  # bytes a second, over all connections
         self._free_at = 0.0
         self.limited = rate is not None
 
     def delay(self, size: int, now: float) -> float:
-        """Book a message, and say how long it must wait."""
+        """Reserve time for a message, and return how long it must wait."""
         if self._rate is None:
             return 0
         self._free_at = max(self._free_at, now) + (size * _PACKET_SHARE + _HEADER_BYTES) / self._rate

@@ -117,7 +117,7 @@ async def serve(
     reflection.enable_server_reflection((*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
     address = join_address(*split_address(listen))
     try:
-        # Given a name, gRPC is content with any of its addresses, though another daemon holds the rest.
+        # Given a name, gRPC would succeed on any free address of it, and hide a port clash.
         address = channels.resolve(address)[0]
         port = server.add_secure_port(address, channels.server_credentials(certificates))
     except (RuntimeError, UnreachableError):

@@ -1,4 +1,4 @@
-"""Tells systemd how the daemon is doing, as sd_notify(3) lays down. Under anything else it does nothing."""
+"""Tells systemd how the daemon is doing, by the protocol of sd_notify(3). Without systemd it does nothing."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ from contextlib import suppress
 from math import inf
 
 _STATUS_SECONDS = 5.0  # between messages while nothing changes but the figures
-_GRACE_USEC = 120_000_000  # that each message adds to the time allowed for starting
+_GRACE_USEC = 120_000_000  # each message extends the time allowed for starting by this
 
 
 class Notifier:
@@ -19,10 +19,10 @@ class Notifier:
         self._stage, self._told, self._ready = ("", ""), -inf, False
 
     def tell(self, now: float, state: str, text: str, ready: bool, stopping: bool) -> None:
-        """Call often, from the event loop: the calls are the sign of life. `text` is one line."""
+        """Call this often, from the event loop, since it feeds the watchdog. `text` is one line."""
         if sys.platform == "win32":
             return
-        self._ready |= ready  # systemd knows no way back
+        self._ready |= ready  # systemd has no way to withdraw readiness
         # Reading the data and compiling can take minutes on a small device.
         stage = "READY=1" if self._ready else f"EXTEND_TIMEOUT_USEC={_GRACE_USEC}"
         stage = "STOPPING=1" if stopping else stage

@@ -12,13 +12,13 @@ from moniqua.tokens import Token
 
 SERVER_NAME = "moniqua"  # every node answers to it, so that bare IP addresses work
 _P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
-# A device without a battery wakes up in 1970.
+# A device without a clock battery boots in 1970.
 _VALID = datetime(1960, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True)
 class Certificates:
-    """As PEM."""
+    """The fleet's certificate authority, and one node's certificate and private key, all as PEM."""
 
     authority: bytes
     own: bytes
@@ -30,7 +30,7 @@ def _name(text: str) -> x509.Name:
 
 
 def issue(token: Token) -> Certificates:
-    # Longer than the key, so that the remainder is unbiased.
+    # The material is longer than the key, so that reducing it modulo the curve's order adds no bias.
     material = HKDF(hashes.SHA256(), 48, salt=None, info=b"moniqua authority 1").derive(token.secret)
     signer = ec.derive_private_key(int.from_bytes(material) % (_P256_ORDER - 1) + 1, ec.SECP256R1())
     key, issuer = ec.generate_private_key(ec.SECP256R1()), _name("Moniqua job")

@@ -18,7 +18,7 @@ from moniqua.transport.channels import cannot_listen
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 64
-_PATIENCE = 10.0  # seconds that a caller may stay silent
+_IDLE_SECONDS = 10.0  # seconds until a silent client is dropped
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ Answer = Callable[[str, str], Reply]  # from a request's path and its Host heade
 
 class _Handler(BaseHTTPRequestHandler):
     server: "_Server"
-    timeout = _PATIENCE
+    timeout = _IDLE_SECONDS
 
     def do_GET(self) -> None:
         reply = self.server.answer(self.path.partition("?")[0], self.headers.get("Host", ""))
@@ -53,7 +53,7 @@ class _Handler(BaseHTTPRequestHandler):
         return "moniqua"
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Strangers do not get to write in the log."""
+        """Log nothing, since anyone who can reach the port could flood the log."""
 
 
 class _Server(ThreadingTCPServer):
@@ -66,7 +66,7 @@ class _Server(ThreadingTCPServer):
         self._open: dict[Any, None] = {}  # oldest first
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        # The oldest gives way, so that idle callers cannot keep a probe out and get the daemon restarted.
+        # Close the oldest connection, so that idle clients cannot block a liveness probe.
         self._open = {other: None for other in self._open if other.fileno() >= 0}
         if len(self._open) >= MAX_CONNECTIONS:
             oldest = next(iter(self._open))

@@ -63,7 +63,7 @@ function plot(chart, rows, width, pointed) {
 export function charts(history, name, width, pointed) {
   return CHARTS.map((chart) => {
     const [main] = chart.fields;
-    // A score stands in every row until the next is taken, and drawing each would make stairs.
+    // Rows repeat an accuracy until the next is measured, and drawing the repeats would make stairs.
     const fresh = (row, at, all) => !chart.repeats || at === all.length - 1 || row[main] !== all[at - 1]?.[main];
     const rows = history.filter((row) => row[main] != null).filter(fresh);
     const [marked, picture] = rows.length ? plot(chart, rows, width, pointed) : [null, html("p", { class: "empty" }, chart.empty)];

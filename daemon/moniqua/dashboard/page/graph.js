@@ -3,11 +3,11 @@
 import { svg } from "./dom.js";
 import { shorten } from "./format.js";
 
-const FEW = 12; // nodes, whose names stand level and whose links are straight
+const FEW = 12; // up to this many nodes, names are horizontal and links are straight
 const LINE = 11; // pixels that a name takes along the circle
 const LETTER = 7.2; // pixels, in a wide font
 
-// One for each pair, though both ends report it.
+// One link for each pair of nodes, though both ends report it.
 function linksOf(nodes) {
   const shown = new Set(nodes.map((node) => node.id));
   const links = new Map();
@@ -22,7 +22,7 @@ function linksOf(nodes) {
   return [...links.values()];
 }
 
-// By name, unless the fleet is a ring or a line: then along it, so that it looks like one.
+// Nodes are ordered by name, except that a ring or a line is drawn in its own order.
 function ordered(nodes) {
   const living = (node) => node.peers.filter((peer) => peer.alive);
   if (nodes.some((node) => living(node).length > 2)) return nodes;
@@ -51,7 +51,7 @@ export function graph(all, width, chosen) {
   const nodes = ordered(all);
   const few = nodes.length <= FEW;
   const height = Math.min(width, few ? 400 : 600);
-  // Names give up letters before the circle gets too small to hold them all.
+  // Names are shortened before the circle gets too small to hold them all.
   const spare = (height / 2 - 16 - (LINE * nodes.length) / (2 * Math.PI)) / LETTER;
   const letters = Math.max(Math.min(Math.floor(spare), width < 480 ? 8 : 14), 6);
   const names = nodes.map((node) => shorten(node.name, letters));

@@ -80,7 +80,7 @@ async function refresh() {
 
 async function keepFresh() {
   try {
-    // Each look costs the fleet's links some bytes, so a hidden tab does not look.
+    // Each poll costs the fleet's links some bytes, so a hidden tab does not poll.
     if (document.hidden) return;
     const trouble = await refresh();
     document.body.classList.toggle("stale", Boolean(trouble));
