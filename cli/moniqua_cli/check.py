@@ -10,9 +10,7 @@ import click
 
 from moniqua.errors import MoniquaError
 from moniqua_cli.options import PATH, changes_option, json_option
-from moniqua_cli.output import show
-
-_SHOWN = 40  # tensors or classes; --json lists them all
+from moniqua_cli.output import capped, show
 
 
 @click.command("check", short_help="Check a model, or this device's data against a job.")
@@ -57,10 +55,10 @@ def _model_lines(report: dict[str, Any]) -> Iterator[str]:
     for key, title in (("trained", "Trains"), ("statistics", "Running statistics"), ("frozen", "Frozen")):
         if tensors := report[key]:
             yield f"{title}: {sum(map(prod, tensors.values())):,} values in {len(tensors):,} tensor(s)"
-            yield from _capped([f"  {name} {list(shape)}" for name, shape in tensors.items()])
+            yield from capped([f"  {name} {list(shape)}" for name, shape in tensors.items()])
     if report["constants"]:
         yield "Constants, which do not train:"
-        yield from _capped([f"  {name}" for name in report["constants"]])
+        yield from capped([f"  {name}" for name in report["constants"]])
     if report["blockers"]:
         yield "Operators in the way:"
         yield from (f"  {blocker}" for blocker in report["blockers"])
@@ -73,10 +71,5 @@ def _data_lines(path: Path, report: dict[str, Any]) -> Iterator[str]:
     yield from (f"Input {name}: {shape}" for name, shape in report["inputs"].items())
     if report["classes"]:
         yield "Classes:"
-        yield from _capped([f"  {name}: {count:,}" for name, count in report["classes"].items()])
+        yield from capped([f"  {name}: {count:,}" for name, count in report["classes"].items()])
     yield from (f"Warning: {warning}" for warning in report["warnings"])
-
-
-def _capped(lines: list[str]) -> list[str]:
-    more = len(lines) - _SHOWN
-    return lines if more <= 1 else [*lines[:_SHOWN], f"  ... and {more:,} more, which --json lists"]

@@ -90,7 +90,7 @@ def status(daemon: Daemon, everyone: bool, watch: bool, as_json: bool) -> None:
 @finds_daemon
 def dashboard(daemon: Daemon, port: int) -> None:
     """Serve a read-only page of the fleet on loopback."""
-    from moniqua.dashboard import serve_dashboard
+    from moniqua.dashboard.server import serve_dashboard
 
     with daemon.connect() as client:
         client.status()  # a mistake is better told here than in the browser

@@ -3,19 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from moniqua._util.text import plain
 from moniqua_cli.options import PATH, changes_option, column_options, json_option
-from moniqua_cli.output import show
+from moniqua_cli.output import capped, show
 
 if TYPE_CHECKING:
     from moniqua.job.evaluation import Score
 
 _MATRIX_CLASSES = 16  # a wider matrix does not fit a terminal
-_LISTED_CLASSES = 40
 
 
 @click.command("eval")
@@ -24,20 +23,12 @@ _LISTED_CLASSES = 40
 @column_options
 @changes_option
 @json_option
-def command(
-    model: Path,
-    data: Path,
-    label: str | None,
-    ignore: list[str],
-    keep: list[str],
-    changes: tuple[str, ...],
-    as_json: bool,
-) -> None:
+def command(model: Path, data: Path, as_json: bool, **options: Any) -> None:
     """Score a model. One that Moniqua exported needs only --data."""
     from moniqua.job.evaluation import evaluate_source
     from moniqua.job.model_files import read_model
 
-    score = evaluate_source(read_model(model), data, label, ignore, keep, changes)
+    score = evaluate_source(read_model(model), data, **options)
     show(_lines(score), asdict(score), as_json)
 
 
@@ -52,7 +43,7 @@ def _lines(score: "Score") -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in score.warnings)
 
 
-def _table(score: "Score") -> Iterator[str]:
+def _table(score: "Score") -> list[str]:
     from moniqua_cli.display import table
 
     names = [plain(name)[:24] for name in score.classes]
@@ -61,6 +52,5 @@ def _table(score: "Score") -> Iterator[str]:
     if score.confusion and len(names) <= _MATRIX_CLASSES:
         header += ["predicted:", *(name[:10] for name in names)]
         rows = [[*row, "", *map(str, counts)] for row, counts in zip(rows, score.confusion, strict=True)]
-    yield from table(header, rows[:_LISTED_CLASSES])
-    if len(names) > _LISTED_CLASSES:
-        yield f"... and {len(names) - _LISTED_CLASSES:,} more classes, which --json lists"
+    heading, *lines = table(header, rows)
+    return [heading, *capped(lines)]

@@ -3,7 +3,7 @@
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -42,23 +42,13 @@ def _report(outcome: "Outcome", model: Path | None, as_json: bool) -> None:
 @changes_option
 @click.option("--out", required=True, type=PATH, help="A new folder for the results.")
 @json_option
-def local(
-    job: Path,
-    nodes: int,
-    data: Path,
-    split: str,
-    eval_data: Path | None,
-    max_rate: str | None,
-    changes: tuple[str, ...],
-    out: Path,
-    as_json: bool,
-) -> None:
+def local(job: Path, nodes: int, changes: tuple[str, ...], out: Path, as_json: bool, **options: Any) -> None:
     """Run a job to its end, on real daemons on this machine."""
     from moniqua.job.job import Job
     from moniqua_cli.trial import Trial
 
     chosen = Job.load(job).with_changes([f"gossip.min_nodes={nodes}", *changes])
-    _report(Trial(chosen, nodes, data, split, eval_data, max_rate).run(out), out / "model.onnx", as_json)
+    _report(Trial(chosen, nodes, **options).run(out), out / "model.onnx", as_json)
 
 
 @click.command()

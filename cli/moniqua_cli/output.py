@@ -19,3 +19,8 @@ def warn(text: str) -> None:
 
 def show(lines: Iterable[str], document: dict[str, Any], as_json: bool) -> None:
     click.echo(json.dumps(document) if as_json else "\n".join(map(plain, lines)))
+
+
+def capped(lines: list[str], most: int = 40) -> list[str]:
+    more = len(lines) - most
+    return lines if more <= 1 else [*lines[:most], f"  ... and {more:,} more, which --json lists"]

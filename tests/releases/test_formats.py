@@ -12,6 +12,8 @@ from moniqua.job.job import Job
 from moniqua.job.settings import DEFAULTS_BY_FORMAT, FORMAT, Settings
 
 RELEASE = Path(__file__).parent / "0.1.0"
+DATA = {"classes": [], "class_counts": [], "samples": 0, "magnitude": 0, "normalize": "unstated"}
+DATA |= {"image_size": [], "holdout": 0, "label": [], "columns": []}
 # A release in which one default has changed and one key is new, opening what 0.1.0 stored.
 LATER_RELEASE = """
 import sys
@@ -39,7 +41,7 @@ assert loaded.with_changes(["gossip.novel=other"]).identity != loaded.identity
 
 
 def test_the_defaults_of_new_jobs_are_pinned_to_the_current_format():
-    assert Settings().model_dump() == {"format": FORMAT, **DEFAULTS_BY_FORMAT[str(FORMAT)]}, (
+    assert Settings().model_dump() == {"format": FORMAT, "data": DATA, **DEFAULTS_BY_FORMAT[str(FORMAT)]}, (
         "A default has changed, or a key is new. The top of job/formats.toml says what to do."
     )
 
@@ -47,7 +49,7 @@ def test_the_defaults_of_new_jobs_are_pinned_to_the_current_format():
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_each_format_pins_every_key(version):
     filled = Settings.from_stored({"format": version}, "A test").model_dump()
-    assert filled == {"format": version, **DEFAULTS_BY_FORMAT[str(version)]}
+    assert filled == {"format": version, "data": DATA, **DEFAULTS_BY_FORMAT[str(version)]}
 
 
 def test_format_1_has_the_defaults_of_the_release_that_wrote_it():
@@ -63,7 +65,7 @@ def test_format_1_has_the_defaults_of_the_release_that_wrote_it():
 
 def test_the_defaults_that_exports_leave_out_never_change():
     """An export's metadata names no format, so these cannot be changed even with a new one."""
-    assert DataSettings().model_dump() == DEFAULTS_BY_FORMAT["1"]["data"]
+    assert DataSettings().model_dump() == DATA
     column = Column(name="a", use="number")
     assert (column.mean, column.std, column.values, column.reason) == (0, 1, [], "")
 

@@ -7,7 +7,7 @@ from itertools import combinations
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from moniqua.dashboard import serve_dashboard
+from moniqua.dashboard.server import serve_dashboard
 from watch.samples import HOSTILE, Daemon, fleet, node, peer, start_dashboard
 
 PATIENCE = 120_000  # milliseconds

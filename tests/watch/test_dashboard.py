@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from moniqua.dashboard import serve_dashboard
 from moniqua.dashboard.feed import Feed
+from moniqua.dashboard.server import serve_dashboard
 from watch.samples import Daemon, fleet, get, node
 
 

@@ -12,7 +12,8 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from math import prod
 from pathlib import Path
 from typing import IO, Any, cast
@@ -22,6 +23,7 @@ import numpy as np
 from moniqua._util.arrays import Array
 from moniqua.data.names import listing
 from moniqua.data.samples import CHUNK_BYTES, LABEL_NAMES, MEMORY_BYTES, Rows, Samples, Stored, row_bytes
+from moniqua.data.spec import Spec
 from moniqua.errors import DataChangedError, MoniquaError
 
 MAX_ARRAYS = 64
@@ -36,30 +38,21 @@ Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # shape, column-major, type
 
 
-def read_npz(path: Path) -> Samples:
+def read_npz(path: Path, _: Spec) -> Samples:
+    arrays: dict[str, Stored] = {}
     with _reading(str(path)), zipfile.ZipFile(path) as archive, path.open("rb") as raw:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-        openers = {}
         for member in members[: MAX_ARRAYS + 1]:
             raw.seek(member.header_offset + 26)  # the lengths of the name and extra field
-            start = member.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4)))
-            plain = member.compress_type == zipfile.ZIP_STORED
-            name = member.filename.removesuffix(".npy")
-            opener = partial(_open_member, path, member)
-            openers[name] = partial(
-                ArrayFile, f"{path}, array {name!r}", path, opener, _npy_header, start if plain else None
-            )
-    return _paired(path, dict(openers))
+            offset = member.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4)))
+            start = offset if member.compress_type == zipfile.ZIP_STORED else None
+            name, opener = member.filename.removesuffix(".npy"), partial(_open_member, path, member)
+            arrays[name] = ArrayFile(f"{path}, array {name!r}", path, opener, _npy_header, start)
+    return _paired(path, arrays)
 
 
-def read_npy_folder(path: Path) -> Samples:
-    return _paired(
-        path,
-        {
-            file.stem: partial(ArrayFile, str(file), file, partial(_open_plain, file), _npy_header, 0)
-            for file in npy_files(path)
-        },
-    )
+def read_npy_folder(path: Path, _: Spec) -> Samples:
+    return _paired(path, {file.stem: _whole_file(file, _npy_header) for file in npy_files(path)})
 
 
 def npy_files(folder: Path) -> list[Path]:
@@ -67,12 +60,12 @@ def npy_files(folder: Path) -> list[Path]:
 
 
 def is_idx(path: Path) -> bool:
-    with _reading(str(path)), _idx_opener(path)[0]() as file:
+    with _reading(str(path)), _whole_file(path, _idx_header).opener() as file:
         magic = file.read(4)
     return len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_TYPES and magic[3] > 0
 
 
-def read_idx(path: Path) -> Samples:
+def read_idx(path: Path, _: Spec) -> Samples:
     if "images" not in path.name:
         raise MoniquaError(
             f"{path} does not have 'images' in its name. Give the images file, like "
@@ -82,56 +75,68 @@ def read_idx(path: Path) -> Samples:
     labels = next((file for end in ("", ".gz") if (file := path.with_name(name + end)).is_file()), None)
     if labels is None:
         raise MoniquaError(f"{path} has no labels. Put {name} or {name}.gz beside it.")
-    return _paired(path, {"x": partial(_idx_array, path), "y": partial(_idx_array, labels)})
+    return _paired(path, {"x": _whole_file(path, _idx_header), "y": _whole_file(labels, _idx_header)})
 
 
+@dataclass(frozen=True)
 class ArrayFile:
-    """One array in a file. Only its header is read until `keep` says which rows are wanted."""
+    """One array in a file. It is opened on first use, so one that the model does not need cannot fail."""
 
-    def __init__(
-        self, name: str, path: Path, opener: Opener, header: Callable[[IO[bytes]], Header], start: int | None
-    ) -> None:
-        """`start` is where the header lies in `path`, or None if the array is compressed."""
-        self._name, self._path, self._opener, self._start = name, path, opener, start
-        with _reading(name), opener() as file:
-            self.shape, self._fortran, self.dtype = header(file)
-            self._skip = file.tell()
-            room = path.stat().st_size * (_MAX_EXPANSION if start is None else 1) - (start or 0) - self._skip
-        if self.dtype.kind not in "biufSU":
+    name: str
+    path: Path
+    opener: Opener
+    read_header: Callable[[IO[bytes]], Header]
+    start: int | None  # where the header lies in `path`, or None if the array is compressed
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._header[0][0]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._header[0][2]
+
+    @cached_property
+    def _header(self) -> tuple[Header, int]:
+        """The checked header, and its length in bytes."""
+        name, start = self.name, self.start
+        with _reading(name), self.opener() as file:
+            header, length = self.read_header(file), file.tell()
+            room = self.path.stat().st_size * (_MAX_EXPANSION if start is None else 1) - (start or 0) - length
+        shape, _, dtype = header
+        if dtype.kind not in "biufSU":
             raise MoniquaError(
-                f"{name} holds {'Python objects' if self.dtype.hasobject else self.dtype}, which Moniqua "
+                f"{name} holds {'Python objects' if dtype.hasobject else dtype}, which Moniqua "
                 "does not load. Save plain arrays: x.astype('float32'), or y.astype(str) for class names."
             )
-        if not self.shape or min(self.shape) < 1 or not self.dtype.itemsize:
-            raise MoniquaError(f"{name} has shape {self.shape}. Save one sample or more, one a row.")
-        if prod(self.shape) * self.dtype.itemsize > room:
-            raise MoniquaError(f"{name} is cut short for its shape {self.shape}. Copy or save it again.")
-        if row_bytes(self) > MAX_SAMPLE_BYTES:
+        if not shape or min(shape) < 1 or not dtype.itemsize:
+            raise MoniquaError(f"{name} has shape {shape}. Save one sample or more, one a row.")
+        if prod(shape) * dtype.itemsize > room:
+            raise MoniquaError(f"{name} is cut short for its shape {shape}. Copy or save it again.")
+        if prod(shape[1:]) * dtype.itemsize > MAX_SAMPLE_BYTES:
             raise MoniquaError(
-                f"{name} has shape {self.shape}, so one sample is over {MAX_SAMPLE_BYTES >> 20} MiB. "
+                f"{name} has shape {shape}, so one sample is over {MAX_SAMPLE_BYTES >> 20} MiB. "
                 "The first axis must count the samples."
             )
+        return header, length
 
     def keep(self, rows: Array) -> Rows:
-        shape = (len(rows), *self.shape[1:])
+        (_, fortran, _), skip = self._header
         small = len(rows) * row_bytes(self) <= MEMORY_BYTES
-        with _reading(self._name):
-            if not self._fortran and small:
-                kept, at = np.empty(shape, self.dtype), 0
-                for piece in self._pieces(rows):
+        with _reading(self.name):
+            if small and not fortran:
+                kept, at = np.empty((len(rows), *self.shape[1:]), self.dtype), 0
+                for piece in self._pieces(rows, skip):
                     kept[at : at + len(piece)], at = piece, at + len(piece)
                 return kept
-            if self._start is not None:
-                file, offset = _open_plain(self._path), self._start + self._skip
-            else:
-                file, offset = self._unpacked(), self._skip
-            mapped = _Mapped(self._name, file, offset, (self.shape, self._fortran, self.dtype), rows)
+            file = self._unpacked(skip) if self.start is None else self.path.open("rb")
+            mapped = _Mapped(self.name, file, (self.start or 0) + skip, self._header[0], rows)
         return mapped[np.arange(len(rows))] if small else mapped
 
-    def _pieces(self, rows: Array) -> Iterator[Array]:
+    def _pieces(self, rows: Array, skip: int) -> Iterator[Array]:
         step = max(1, CHUNK_BYTES // row_bytes(self))
-        with self._opener() as file:
-            file.read(self._skip)
+        with self.opener() as file:
+            file.read(skip)
             # A compressed file is read to its end, where its checksum is tested.
             for start in range(0, self.shape[0], step):
                 count = min(step, self.shape[0] - start)
@@ -142,15 +147,15 @@ class ArrayFile:
                 yield np.frombuffer(data, self.dtype).reshape(-1, *self.shape[1:])[rows[first:last] - start]
             file.read(1)
 
-    def _unpacked(self) -> IO[bytes]:
-        size, folder = self._skip + self.shape[0] * row_bytes(self), tempfile.gettempdir()
+    def _unpacked(self, skip: int) -> IO[bytes]:
+        size, folder = skip + self.shape[0] * row_bytes(self), tempfile.gettempdir()
         if size > shutil.disk_usage(folder).free:
             raise MoniquaError(
-                f"{self._name} unpacks to {size >> 20:,} MiB, more than {folder} has free. "
+                f"{self.name} unpacks to {size >> 20:,} MiB, more than {folder} has free. "
                 "Save it uncompressed, or set TMPDIR to a larger disk."
             )
         copy = tempfile.TemporaryFile()  # noqa: SIM115 - the _Mapped that reads it closes it
-        with self._opener() as file:
+        with self.opener() as file:
             for _ in range(0, size + 1, CHUNK_BYTES):
                 copy.write(file.read(CHUNK_BYTES))
         copy.flush()
@@ -190,7 +195,7 @@ class _Mapped:
         return values
 
 
-def _paired(path: Path, arrays: dict[str, Callable[[], ArrayFile]]) -> Samples:
+def _paired(path: Path, arrays: dict[str, Stored]) -> Samples:
     if len(arrays) > MAX_ARRAYS:
         raise MoniquaError(f"{path} holds over {MAX_ARRAYS} arrays. Stack the samples into x, and y.")
     label = next((name for name in LABEL_NAMES if name in arrays), None)
@@ -199,26 +204,8 @@ def _paired(path: Path, arrays: dict[str, Callable[[], ArrayFile]]) -> Samples:
             f"{path} holds {listing(arrays) or 'no arrays'}. It needs the samples as x (or one array for "
             "each model input) and the labels as y, as in np.savez(path, x=samples, y=labels)."
         )
-    labels = arrays.pop(label)()
-    return Samples(path, {name: _Lazy(opener) for name, opener in arrays.items()}, labels)
-
-
-class _Lazy:
-    """An array that is opened on first use, so that one which the model does not need cannot fail."""
-
-    def __init__(self, opener: Callable[[], Stored]) -> None:
-        self._open = cache(opener)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._open().shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._open().dtype
-
-    def keep(self, rows: Array) -> Rows:
-        return self._open().keep(rows)
+    labels = arrays.pop(label)
+    return Samples(path, arrays, labels)
 
 
 @contextmanager
@@ -228,10 +215,6 @@ def _reading(name: str) -> Iterator[None]:
     except (*_DAMAGE, zipfile.BadZipFile, tokenize.TokenError) as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise MoniquaError(f"Cannot read {name}: {cause}. Copy or save the file again.") from None
-
-
-def _open_plain(path: Path) -> IO[bytes]:
-    return path.open("rb")
 
 
 @contextmanager
@@ -246,15 +229,10 @@ def _npy_header(file: IO[bytes]) -> Header:
     return np.lib.format.read_array_header_2_0(file)
 
 
-def _idx_opener(path: Path) -> tuple[Opener, int | None]:
-    if path.suffix.lower() == ".gz":
-        return cast(Opener, partial(gzip.open, path)), None
-    return partial(_open_plain, path), 0
-
-
-def _idx_array(path: Path) -> ArrayFile:
-    opener, start = _idx_opener(path)
-    return ArrayFile(str(path), path, opener, _idx_header, start)
+def _whole_file(path: Path, header: Callable[[IO[bytes]], Header]) -> ArrayFile:
+    packed = path.suffix.lower() == ".gz"
+    opener = cast(Opener, partial(gzip.open if packed else open, path, "rb"))
+    return ArrayFile(str(path), path, opener, header, None if packed else 0)
 
 
 def _idx_header(file: IO[bytes]) -> Header:

@@ -19,8 +19,6 @@ class Dataset(ABC):
     @staticmethod
     def from_arrays(inputs: Mapping[str, Array], targets: Array) -> "Dataset":
         """Arrays that already have the model's shapes and types, keyed by its input names."""
-        if not len(targets) or any(len(array) != len(targets) for array in inputs.values()):
-            raise MoniquaError("Inputs and targets must hold the same number of samples, and at least one.")
 
         def read(rows: Array) -> Batch:
             return Batch({name: array[rows] for name, array in inputs.items()}, targets[rows])
@@ -38,10 +36,6 @@ class Dataset(ABC):
     @abstractmethod
     def each(self, batch_size: int) -> Iterator[Batch]:
         """Every readable sample once, in order. A batch may be short."""
-
-    @abstractmethod
-    def targets(self) -> Iterator[Array]:
-        """Every target once, in bounded pieces."""
 
     @abstractmethod
     def split_holdout(self, share: float) -> tuple["Dataset", "Dataset | None"]:
@@ -91,6 +85,7 @@ class Indexed(Dataset):
         self._require_some(readable)
 
     def targets(self) -> Iterator[Array]:
+        """Every target once, in bounded pieces, without reading the inputs."""
         size = max(1, CHUNK_BYTES // self._read_targets(self._rows[:1]).nbytes)
         return (self._read_targets(self._rows[start : start + size]) for start in range(0, len(self), size))
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,7 +12,7 @@ from numpy.typing import ArrayLike
 from moniqua._util.arrays import Array
 from moniqua._util.files import Location, as_path
 from moniqua.data.names import listing, quoted
-from moniqua.data.samples import LABEL_NAMES, MEMORY_BYTES, Loaded, Samples
+from moniqua.data.samples import LABEL_NAMES, MEMORY_BYTES, Loaded, Samples, Stored
 from moniqua.data.spec import show_shape
 from moniqua.errors import MoniquaError
 
@@ -98,21 +97,7 @@ class Batches:
             raise MoniquaError(f"The batch source raised {type(error).__name__}: {error}") from error
 
 
-@dataclass(frozen=True, eq=False)
-class Arrays:
-    """The caller's own arrays, not copies."""
-
-    name: str
-    arrays: Named
-
-    def __str__(self) -> str:
-        return self.name
-
-    def samples(self) -> Samples:
-        return _samples(self.arrays, self.name)
-
-
-Source: TypeAlias = Path | Arrays | Batches
+Source: TypeAlias = Path | Samples | Batches
 Data: TypeAlias = Location | Pair | Batches
 
 
@@ -127,12 +112,12 @@ def as_source(data: Data, argument: str = "data") -> Source:
     arrays = _named(data, name)
     if not len(arrays["y"]):
         raise MoniquaError(f"{name} holds no samples. Give one or more.")
-    return Arrays(name, arrays)
+    return _samples(arrays, name)  # the caller's own arrays, not copies
 
 
 def _samples(arrays: Named, name: str) -> Samples:
-    inputs = {key: array for key, array in arrays.items() if key != "y"}
-    return Samples(name, {key: Loaded(array) for key, array in inputs.items()}, Loaded(arrays["y"]))
+    stored: dict[str, Stored] = {key: Loaded(array) for key, array in arrays.items()}
+    return Samples(name, labels=stored.pop("y"), inputs=stored)
 
 
 def _named(item: object, name: str) -> Named:

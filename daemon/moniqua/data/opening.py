@@ -26,7 +26,7 @@ def open_data(source: Source, spec: Spec, shard: Shard | None = None, seed: int 
     return Stream(source, spec)
 
 
-def fit(samples: Samples, spec: Spec, shard: Shard | None = None, seed: int = 0) -> Dataset:
+def fit(samples: Samples, spec: Spec, shard: Shard | None = None, seed: int = 0) -> Indexed:
     arrays = {wanted.name: (wanted, array) for wanted, array in pair_inputs(samples, spec)}
     feeds = {name: Feed(wanted, array, samples, spec.data) for name, (wanted, array) in arrays.items()}
     targets = Targets(samples, spec)

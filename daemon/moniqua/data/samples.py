@@ -14,26 +14,22 @@ CHUNK_BYTES = 1 << 20
 LABEL_NAMES = ("y", "Y")
 
 
-class Rows(Protocol):
-    """Samples along the first axis, fetched by an array of row numbers. A NumPy array is one."""
-
+class Shaped(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
     @property
     def dtype(self) -> np.dtype[Any]: ...
+
+
+class Rows(Shaped, Protocol):
+    """Samples along the first axis, fetched by an array of row numbers. A NumPy array is one."""
 
     def __getitem__(self, rows: Array, /) -> Array: ...
 
 
-class Stored(Protocol):
+class Stored(Shaped, Protocol):
     """Samples whose shape is known, but which may not have been read yet."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
 
     def keep(self, rows: Array) -> Rows:
         """Select these rows, given in ascending order. The result numbers them from 0."""
@@ -47,7 +43,7 @@ class Loaded:
         return self.array if len(rows) == len(self.array) else self.array[rows]
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Samples:
     """One source's inputs and labels, which all have the same number of rows."""
 
@@ -67,7 +63,7 @@ class Samples:
         return f"{self.origin}, {self.place(int(row))}"
 
 
-def row_bytes(array: Rows | Stored) -> int:
+def row_bytes(array: Shaped) -> int:
     return prod(array.shape[1:]) * array.dtype.itemsize
 
 

@@ -6,11 +6,12 @@ shards and batches are the same for every format.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from moniqua.data.arrayfiles import is_idx, npy_files, read_idx, read_npy_folder, read_npz
-from moniqua.data.given import Arrays, Batches, Source
+from moniqua.data.given import Batches, Source
 from moniqua.data.inputs import picture_shape
 from moniqua.data.samples import Samples
 from moniqua.data.sheets import SUFFIXES
@@ -33,19 +34,11 @@ def _read_photos(path: Path, spec: Spec) -> Samples:
 
 # The first format that matches a path reads it.
 FORMATS = {
-    "npy": Format(
-        "a folder of .npy files",
-        lambda path: path.is_dir() and npy_files(path),
-        lambda path, _: read_npy_folder(path),
-    ),
+    "npy": Format("a folder of .npy files", lambda path: path.is_dir() and npy_files(path), read_npy_folder),
     "images": Format("a folder of class folders", Path.is_dir, _read_photos),
-    "npz": Format("an .npz file", lambda path: path.suffix.lower() == ".npz", lambda path, _: read_npz(path)),
-    "table": Format(
-        "a CSV or TSV table",
-        lambda path: path.suffix.lower() in SUFFIXES,
-        lambda path, spec: read_table(path, spec.data),
-    ),
-    "idx": Format("an IDX file", is_idx, lambda path, _: read_idx(path)),
+    "npz": Format("an .npz file", lambda path: path.suffix.lower() == ".npz", read_npz),
+    "table": Format("a CSV or TSV table", lambda path: path.suffix.lower() in SUFFIXES, read_table),
+    "idx": Format("an IDX file", is_idx, read_idx),
 }
 
 
@@ -67,8 +60,8 @@ def kind_of(path: Path) -> str:
 def read_samples(source: Source, spec: Spec) -> Samples:
     if isinstance(source, Batches):
         return source.gathered()
-    if isinstance(source, Arrays):
-        return source.samples()
+    if isinstance(source, Samples):
+        return replace(source, warnings=[])  # each reading gathers its own warnings
     with reading(source):
         return FORMATS[kind_of(Path(source))].read(Path(source), spec)
 

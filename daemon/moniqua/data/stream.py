@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from moniqua._util.arrays import Array, Batch
+from moniqua._util.arrays import Batch
 from moniqua.data.dataset import Dataset, joined
 from moniqua.data.given import Batches
 from moniqua.data.inputs import Feed, pair_inputs
@@ -57,9 +57,6 @@ class Stream(Dataset):
                     return
 
         return _resized(counted(), batch_size)
-
-    def targets(self) -> Iterator[Array]:
-        return (batch.targets for batch in self.each(len(self._first.targets)))
 
     def split_holdout(self, share: float) -> tuple[Dataset, Dataset | None]:
         if share:

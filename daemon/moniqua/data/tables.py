@@ -9,14 +9,16 @@ from moniqua._util.arrays import Array
 from moniqua.data import cells
 from moniqua.data.names import class_key, quoted
 from moniqua.data.samples import Loaded, Samples
-from moniqua.data.settings import Column, DataSettings
+from moniqua.data.settings import Column
 from moniqua.data.sheets import Block, Sheet
+from moniqua.data.spec import Spec
 from moniqua.errors import MoniquaError
 
 _FAR = 10  # standard deviations from the job's mean, past which a value suggests another unit
 
 
-def read_table(path: Path, settings: DataSettings) -> Samples:
+def read_table(path: Path, spec: Spec) -> Samples:
+    settings = spec.data
     used = [column for column in settings.columns if column.width]
     if not used or not settings.label:
         raise MoniquaError(

@@ -42,12 +42,9 @@ class Score:
 
 
 def evaluate(model: ModelProto, dataset: Dataset, threads: int | None = None) -> Score:
-    """The loss and class names come from the model's metadata. Without any, the targets decide."""
+    """Score a job's model or an export, by the loss and the classes in its metadata."""
     settings = stored_settings(model)
-    loss = settings.training.loss
-    if not read_metadata(model) and next(dataset.each(1)).targets.dtype.kind == "f":
-        loss = "squared-error"
-    return _score(model, dataset, Spec.of(model, loss, settings.data), threads)
+    return _score(model, dataset, Spec.of(model, settings.training.loss, settings.data), threads)
 
 
 def evaluate_source(

@@ -118,7 +118,7 @@ def _differences(section: Section, defaults: dict[str, Any], without: Collection
     values, found = section.model_dump() | section.model_dump(exclude_defaults=True), {}
     for name, field in type(section).model_fields.items():
         if name in _TABLES:
-            found[name] = _differences(getattr(section, name), defaults[name], without)
+            found[name] = _differences(getattr(section, name), defaults.get(name, {}), without)
         elif name not in without and values[name] != defaults.get(name, field.default):
             found[name] = values[name]
     return {name: value for name, value in found.items() if value != {}}
