@@ -77,6 +77,7 @@ def test_a_daemon_connects_to_nothing_but_its_peers(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.main_fault
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_job_finishes_without_a_lost_peer(lab, fault):
     lab.build_network(3, rate="10mbit")
@@ -114,6 +115,7 @@ def test_a_lone_node_holds_and_saves_on_a_dead_link(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.main_fault
 @pytest.mark.parametrize("until_done", [False, True], ids=["healed in mid-run", "healed when done"])
 def test_a_partition_heals_into_one_model(lab, until_done):
     network = lab.build_network(4)
@@ -142,6 +144,7 @@ def test_a_partition_heals_into_one_model(lab, until_done):
 
 
 @pytest.mark.slow
+@pytest.mark.main_fault
 def test_a_joiner_turns_to_another_donor_when_one_dies(lab):
     lab.build_network(3, rate="4mbit")
     lab.make_job(steps=400, model="mlp:1024,1024")

@@ -47,6 +47,7 @@ def test_a_full_disk_is_reported_and_costs_no_checkpoint(lab, disk):
 
 
 @pytest.mark.slow
+@pytest.mark.main_fault
 @pytest.mark.timeout(900)
 def test_kills_at_any_moment(lab):
     figures = kills(lab, times=20)
