@@ -14,8 +14,8 @@ from testbed.network import Network
 from benchmarks.race.runs import ROOT, RaceError, Run
 
 POLL_SECONDS = 0.1
-POLLS_PER_CENSUS = 4
-START_UP_SECONDS = 120
+POLLS_PER_CENSUS = 2  # a process's peak memory goes with it, so it must be read while the process winds up
+START_UP_SECONDS = 240
 
 
 @dataclass

@@ -2,21 +2,18 @@
 
 import csv
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 from testbed.network import Network
 
+import moniqua
 from benchmarks.race import task
 from benchmarks.race.fleet import supervise
 from benchmarks.race.runs import Point, RaceError, Result, Run
 
 PORT = 7450
-MODES: dict[str, dict[str, object]] = {
-    "moniqua": {},
-    "moniqua-sweeps": {"gossip.rank": 0},
-    "moniqua-float32": {"gossip.rank": 0, "gossip.codec": "float32"},
-}
 
 History = list[dict[str, str]]
 
@@ -53,10 +50,9 @@ def _step_rate(rows: History) -> float:
 def _command(run: Run, network: Network, job: Path, state: Path, node: int) -> list[str | Path]:
     course = run.course
     addresses = [f"{network.address(host)}:{PORT}" for host in range(course.nodes)]
-    program: list[str | Path] = [task.MONIQUA]
-    if course.slow > 1:
-        pace = [job.with_name("step-counts"), str(node), str(course.nodes), str(course.slow)]
-        program = [sys.executable, "-m", "benchmarks.race.slow", *pace]
+    program: list[str | Path] = [task.PROGRAM]
+    if course.slow > 1 and node == course.nodes - 1:
+        program = [sys.executable, "-m", "benchmarks.race.slow", str(course.slow)]
     return [
         *program,
         *("start", "--job", job, "--state", state, "--threads", "1", "--exit-when-done"),
@@ -66,8 +62,16 @@ def _command(run: Run, network: Network, job: Path, state: Path, node: int) -> l
 
 
 def race(run: Run, folder: Path) -> Result:
+    result, model = train(run, task.make_job(folder, run, run.settings), folder)
+    if model is None:
+        return result
+    accuracy = task.accuracy(model)
+    return replace(result, accuracy=accuracy, curve=[Point(result.seconds, result.megabytes, accuracy)])
+
+
+def train(run: Run, job: Path, folder: Path) -> tuple[Result, onnx.ModelProto | None]:
+    """What the job cost, and the first node's export, which is not scored. A capped run has no export."""
     course = run.course
-    job = task.make_job(folder, run, {**MODES[run.contender], **run.settings})
     network = Network(course.nodes, course.rate, course.delay_ms)
     states = [folder / f"state-{node}" for node in range(course.nodes)]
     commands = [_command(run, network, job, state, node) for node, state in enumerate(states)]
@@ -75,15 +79,16 @@ def race(run: Run, folder: Path) -> Result:
         run, network, commands, folder, lambda: _first_time([*map(_history, states)], "training")
     )
     histories = [_history(state) for state in states]
-    seconds, settling, curve = usage.seconds, None, []
+    seconds, settling, same, model = usage.seconds, None, None, None
     if not usage.capped:
         done = max(map(_done_time, histories))
         seconds = round(done - usage.started, 2)
         settling = round(done - (_first_time(histories, "settling") or done), 2)
-        task.moniqua("export", "--state", states[0], "-o", folder / "trained.onnx")
-        curve = [Point(seconds, usage.megabytes(), task.accuracy(onnx.load(folder / "trained.onnx")))]
-    return Result(
-        accuracy=curve[0].accuracy if curve else None,
+        exported = moniqua.export(state=states[0])
+        same = all(moniqua.export(state=state) == exported for state in states[1:])
+        model = onnx.load_from_string(exported)
+    result = Result(
+        accuracy=None,
         seconds=seconds,
         megabytes=usage.megabytes(),
         capped=usage.capped,
@@ -91,5 +96,6 @@ def race(run: Run, folder: Path) -> Result:
         cpu_seconds=usage.cpu_seconds,
         step_rates=[_step_rate(rows) for rows in histories],
         settling_seconds=settling,
-        curve=curve,
+        same_exports=same,
     )
+    return result, model

@@ -1,71 +1,73 @@
-"""Fills in the measured part of docs/benchmarks.md."""
+"""Fills in the race's part of docs/benchmarks.md."""
 
 from pathlib import Path
 
 from benchmarks.pages import fill, table
 from benchmarks.race import plots
-from benchmarks.race.cases import CASES
-from benchmarks.race.plan import HEADLINES, PLOT_LENGTHS, SEEDS, Entry
+from benchmarks.race.cases import CASES, HEADLINE
+from benchmarks.race.plan import SEEDS, Entry
 from benchmarks.race.results import Results
 from benchmarks.race.runs import ROOT
-from benchmarks.race.settings import RIVALS, contenders
-from benchmarks.race.standings import NAMES, Standing, percent
+from benchmarks.race.settings import contenders
+from benchmarks.race.standings import Standing, percent
 from benchmarks.race.targets import verdicts
+from benchmarks.rivals.orders import WIRES
 
 PAGE = ROOT / "docs/benchmarks.md"
 
 
-def _standings_table(case: str, standings: list[Standing]) -> str:
-    target = CASES[case].target
-    rows = []
-    for standing in standings:
-        costs = [standing.cost(measure) if target else standing.spent(measure) for measure in plots.AXES]
-        stopped = ", stopped at the cap" if standing.spent("seconds").missed else ""
-        rows.append(
-            [
-                standing.name,
-                *(cost.show(measure) for cost, measure in zip(costs, plots.AXES, strict=True)),
-                percent(standing.accuracy) + stopped,
-                f"{max(run.peak_mib for run in standing.runs)} MiB",
-                f"{standing.hits} of {len(standing.runs)}" if target else len(standing.runs),
-            ]
-        )
-    goal, seeds = (f" to {target}%", "seeds that got there") if target else ("", "seeds")
-    return table(["", f"time{goal}", f"bytes{goal}", "last accuracy", "peak memory", seeds], rows)
+def _standings(results: Results) -> str:
+    rows = [
+        [
+            CASES[case].title,
+            standing.name,
+            *(standing.cost(measure).show(measure) for measure in plots.AXES),
+            percent(standing.accuracy),
+            f"{standing.peak_mib} MiB",
+            f"{standing.hits} of {len(standing.runs)}",
+        ]
+        for case in CASES
+        for name in contenders(case)
+        if (standing := Standing.of(results, case, name))
+    ]
+    return table(["case", "contender", "time", "bytes", "last accuracy", "peak memory", "got there"], rows)
 
 
-def _plot(results: Results, case: str, page: Path) -> list[str]:
-    curves = {}
-    for contender in contenders(case):
-        lengths = (*PLOT_LENGTHS, 1) if contender == "moniqua" else (1,)
-        runs = [results.find(Entry(case, contender, SEEDS[0], length)) for length in lengths]
-        if curve := [point for run in runs if run for point in run.curve]:
-            curves[contender] = curve
+def _trials(results: Results) -> list[str]:
+    rows = [
+        [
+            CASES[case].title,
+            *(f"{1000 * trial[wire]:.0f} ms" if wire in trial else "failed" for wire in WIRES),
+        ]
+        for case in CASES
+        if (trial := results.find_trial(case))
+    ]
+    return (
+        ["A step of PowerSGD in the trial of its wire types:", table(["case", *WIRES], rows)] if rows else []
+    )
+
+
+def _plot(results: Results, page: Path) -> list[str]:
+    runs = {name: results.find(Entry(HEADLINE, name, SEEDS[0])) for name in contenders(HEADLINE)}
+    curves = {name: run.curve for name, run in runs.items() if run and run.curve}
     if not curves:
         return []
-    name = f"benchmark-{case}.svg"
-    page.with_name(name).write_text(plots.draw(CASES[case].title, curves, CASES[case].target or 0))
+    case, name = CASES[HEADLINE], f"benchmark-{HEADLINE}.svg"
+    page.with_name(name).write_text(plots.draw(f"{case.title}, seed {SEEDS[0]}", curves, case.goal))
     return [f"![Accuracy against time and against bytes]({name})"]
 
 
 def _blocks(results: Results, page: Path) -> list[str]:
     if not results.machines:
         return ["No runs have been recorded."]
-    blocks = [
-        f"Medians over seeds, with all nodes sharing {' or '.join(results.machines)}.",
-        "### Targets",
+    return [
+        f"Medians of {len(SEEDS)} seeds, with all nodes sharing {' or '.join(results.machines)}.",
         table(["case", "target", "Moniqua", "compared with", "outcome"], verdicts(results)),
+        *_plot(results, page),
+        "What each contender spent to reach the goal:",
+        _standings(results),
+        *_trials(results),
     ]
-    for case in RIVALS:
-        standings = {name: Standing.of(results, case, name) for name in contenders(case)}
-        if not any(standings.values()):
-            continue
-        blocks += [f"### {CASES[case].title}", _standings_table(case, [*filter(None, standings.values())])]
-        if absent := [NAMES[name] for name, standing in standings.items() if standing is None]:
-            blocks.append(f"Not run: {'; '.join(absent)}.")
-        if case in HEADLINES:
-            blocks += _plot(results, case, page)
-    return blocks
 
 
 def write_report(results: Results, page: Path) -> None:

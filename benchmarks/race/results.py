@@ -1,43 +1,44 @@
-"""The file of finished runs: one JSON line each, with all that the run was given."""
+"""The race's finished runs, and its trials of PowerSGD's wire types."""
 
-import json
-import os
-import platform
-import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from benchmarks.race.plan import Entry
-from benchmarks.race.runs import ROOT, Point, Result
+from benchmarks.race.runs import ROOT, Point, Result, Run
+from benchmarks.race.settings import POWER_SGD
+from benchmarks.records import Records
 
 RESULTS = ROOT / "benchmarks/results.jsonl"
 
+Trial = dict[str, float]  # seconds a step, for each wire type that worked
 
-def _machine() -> str:
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{len(os.sched_getaffinity(0))} cores of {cpu[1] if cpu else platform.machine()}"
+
+def trial_run(case: str) -> Run:
+    return replace(Entry(case, POWER_SGD["float32"], 0).run, contender="trial")
+
+
+def _given(run: Run) -> dict[str, Any]:
+    return {key: value for key, value in asdict(run).items() if key != "cap_seconds"}
 
 
 class Results:
-    """A line counts only while its settings are the table's, so a retuned case is run again."""
-
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._lines = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        self._records = Records(path)
 
     @property
     def machines(self) -> list[str]:
-        return sorted({line["machine"] for line in self._lines})
+        return self._records.machines
 
     def find(self, entry: Entry) -> Result | None:
-        run = asdict(entry.run)
-        for line in reversed(self._lines):
-            if line["case"] == entry.case and line["run"] == run:
-                return Result(**{**line["result"], "curve": [Point(*at) for at in line["result"]["curve"]]})
-        return None
+        found = self._records.find(_given(entry.run))
+        return Result(**{**found, "curve": [Point(*at) for at in found["curve"]]}) if found else None
 
     def add(self, entry: Entry, result: Result) -> None:
-        line = {"case": entry.case, "run": asdict(entry.run), "result": asdict(result), "machine": _machine()}
-        self._lines.append(line)
-        with self._path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        self._records.add(_given(entry.run), asdict(result))
+
+    def find_trial(self, case: str) -> Trial | None:
+        return self._records.find(_given(trial_run(case)))
+
+    def add_trial(self, case: str, trial: Trial) -> None:
+        self._records.add(_given(trial_run(case)), trial)

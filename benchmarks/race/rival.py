@@ -1,6 +1,7 @@
 """One run of a rival, from the weights, input scaling and shards that Moniqua's run has."""
 
 import copy
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -11,29 +12,30 @@ from onnx import numpy_helper
 from testbed.network import Network
 
 from benchmarks.race import task
-from benchmarks.race.fleet import supervise
-from benchmarks.race.runs import ROOT, Course, Point, RaceError, Result, Run
+from benchmarks.race.fleet import Usage, supervise
+from benchmarks.race.runs import CACHE, ROOT, Course, Point, RaceError, Result, Run
+from benchmarks.race.settings import POWER_SGD
 from benchmarks.rivals.orders import Orders, Recipe
 from moniqua.data import split_indices
 
 # A library has an environment, a requirements file and a program, all under its name.
 LIBRARIES = {
-    "powersgd": "torch",
-    "powersgd-primed": "torch",
+    **dict.fromkeys(POWER_SGD.values(), "torch"),
     "ddp": "torch",
     "local-sgd": "torch",
     "hivemind": "hivemind",
+    "hivemind-once": "hivemind",
     "flower": "flower",
 }
 
 
 def install(library: str) -> Path:
     """The Python of the library's own environment, which is built if it is missing or out of date."""
-    environment = ROOT / f".venv-{library}"
+    environment = CACHE / library
     python, installed = environment / "bin/python", environment / "installed.txt"
     wanted = ROOT / f"benchmarks/rivals/requirements-{library}.txt"
     if not installed.exists() or installed.read_text() != wanted.read_text():
-        print(f"Installing {library} into {environment.name}", file=sys.stderr)
+        print(f"Installing {library} into {environment}", file=sys.stderr)
         for command in (
             [sys.executable, "-m", "venv", environment],
             [python, "-m", "pip", "install", "-r", wanted],
@@ -71,8 +73,8 @@ def _accuracy(model: onnx.ModelProto, snapshot: Path) -> float:
     return task.accuracy(model)
 
 
-def race(run: Run, folder: Path) -> Result:
-    course, library = run.course, LIBRARIES[run.contender]
+def _launch(run: Run, folder: Path, library: str, program: str) -> tuple[Orders, onnx.ModelProto, Usage]:
+    course = run.course
     if not course.model.startswith("mlp") or course.slow != Course.slow:
         raise RaceError("the rivals run only mlp models, on nodes of one speed")
     python = install(library)
@@ -89,15 +91,32 @@ def race(run: Run, folder: Path) -> Result:
         )
 
     def finished() -> bool:
-        return any(steps == orders.recipe.steps for _, steps, _ in orders.snapshots())
+        return any(at.steps == orders.recipe.steps for at in orders.snapshots())
 
-    program = f"benchmarks.rivals.run_{library}"
-    commands = [[python, "-m", program, folder, str(host)] for host in range(network.hosts)]
-    usage = supervise(run, network, commands, folder, first_step, finished)
+    module = f"benchmarks.rivals.{program}"
+    commands = [[python, "-m", module, folder, str(host)] for host in range(network.hosts)]
+    return orders, model, supervise(run, network, commands, folder, first_step, finished)
+
+
+def try_wires(run: Run, folder: Path) -> dict[str, float]:
+    """Seconds that a step of PowerSGD takes under the run's conditions, with each wire type that works."""
+    orders, _, usage = _launch(run, folder, "torch", "try_wires")
+    if usage.capped:
+        raise RaceError(f"the trial of wire types took more than {run.cap_seconds:g} s")
+    return json.loads(orders.trial.read_text())
+
+
+def race(run: Run, folder: Path) -> Result:
+    library = LIBRARIES[run.contender]
+    orders, model, usage = _launch(run, folder, library, f"run_{library}")
     snapshots = orders.snapshots()
     curve = [
-        Point(round(time - usage.started, 2), usage.megabytes(time), _accuracy(model, path))
-        for time, _, path in snapshots
+        Point(
+            round(at.time - at.saving_seconds - usage.started, 2),
+            usage.megabytes(at.time),
+            _accuracy(model, at.path),
+        )
+        for at in snapshots
     ]
     if not usage.capped:
         curve[-1] = curve[-1]._replace(megabytes=usage.megabytes())  # exact, where the rest are interpolated
@@ -108,6 +127,6 @@ def race(run: Run, folder: Path) -> Result:
         capped=usage.capped,
         peak_mib=usage.peak_kib // 1024,
         cpu_seconds=usage.cpu_seconds,
-        step_rates=[round(snapshots[-1][1] / curve[-1].seconds, 1)] * course.nodes if curve else [],
+        step_rates=[round(snapshots[-1].steps / curve[-1].seconds, 1)] * run.course.nodes if curve else [],
         curve=curve,
     )

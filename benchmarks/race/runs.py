@@ -1,10 +1,14 @@
 """What a run is given, and what it measures."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
+# The rivals' environments and downloaded models, which all checkouts share.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moniqua/benchmarks"
+MONIQUA = "moniqua"  # as a contender
 
 
 class RaceError(RuntimeError):
@@ -20,7 +24,7 @@ class Course:
     nodes: int = 4
     model: str = "mlp:1024,1024"
     delay_ms: float = 0
-    slow: float = 1  # how many times slower the last node steps
+    slow: float = 1  # how many times slower the last node computes
 
 
 @dataclass(frozen=True)
@@ -50,4 +54,5 @@ class Result:
     cpu_seconds: float  # of all hosts, start-up included
     step_rates: list[float]  # steps a second while training, by node
     settling_seconds: float | None = None
+    same_exports: bool | None = None  # whether all of Moniqua's nodes exported the same bytes
     curve: list[Point] = field(default_factory=list)

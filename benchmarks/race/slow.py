@@ -1,47 +1,37 @@
-"""Runs `moniqua` so that the last node takes one step to the others' FACTOR.
+"""Runs `moniqua` as a device whose gradients take FACTOR times as long, whatever their batch size.
 
-    python -m benchmarks.race.slow COUNTS NODE NODES FACTOR start ...
+    python -m benchmarks.race.slow FACTOR start ...
 
-A fixed sleep would not do: on shared cores a sleeper's own steps get quicker. So every node counts its steps
-in the file COUNTS, and the slow one waits for its turn.
+The extra time is spent computing. A node that slept would leave its share of the cores to the other nodes,
+and that gain would hide what they lose by waiting for it.
 """
 
+import hashlib
 import sys
 import time
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from moniqua.training.trainer import Trainer
 from moniqua_cli.main import main
 
-# A wait lasts at most this many slow steps, so that others who wait for the slow node are not stuck.
-PATIENCE = 3
+# Hashing this much releases the interpreter's lock, as a real gradient does, so gossip goes on meanwhile.
+_BUSYWORK = bytes(2**16)
 
 
-def pace(path: Path, node: int, nodes: int, factor: float) -> None:
-    with path.open("ab") as file:
-        file.truncate(8 * nodes)
-    counts = np.memmap(path, np.int64, "r+")
+def slow_down(factor: float) -> None:
     gradient = Trainer.gradient
 
-    def paced(*arguments: Any, **options: Any) -> Any:
-        start = time.monotonic()
+    def slowed(*arguments: Any, **options: Any) -> Any:
+        start = time.thread_time()
         result = gradient(*arguments, **options)
-        counts[node] += 1
-        if node == nodes - 1:
-            step = time.monotonic() - start
-            while counts[:node].mean() < factor * counts[node]:
-                if time.monotonic() > start + PATIENCE * factor * step:
-                    break
-                time.sleep(step / 2)
+        end = start + factor * (time.thread_time() - start)
+        while time.thread_time() < end:
+            hashlib.sha256(_BUSYWORK)
         return result
 
-    Trainer.gradient = paced
+    Trainer.gradient = slowed
 
 
 if __name__ == "__main__":
-    pace(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
-    del sys.argv[1:5]
+    slow_down(float(sys.argv.pop(1)))
     main()

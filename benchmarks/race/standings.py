@@ -1,4 +1,4 @@
-"""Medians over seeds. A run that missed its target gives a bound: the cost is more than it spent."""
+"""Medians over seeds. A run that missed its goal gives a bound: the cost is more than it spent."""
 
 import statistics
 from dataclasses import dataclass
@@ -7,25 +7,24 @@ from typing import Literal, NamedTuple
 from benchmarks.race.cases import CASES
 from benchmarks.race.plan import SEEDS, Entry
 from benchmarks.race.results import Results
-from benchmarks.race.runs import Point, Result
+from benchmarks.race.runs import MONIQUA, Point, Result
+from benchmarks.race.settings import POWER_SGD
 
 Measure = Literal["seconds", "megabytes"]
 UNITS = {"seconds": "s", "megabytes": "MB"}
 NAMES = {
-    "moniqua": "Moniqua",
-    "moniqua-sweeps": "Moniqua, sweeps only",
-    "moniqua-float32": "Moniqua, float32",
-    "powersgd": "PowerSGD",
-    "powersgd-primed": "PowerSGD, primed",
+    MONIQUA: "Moniqua",
+    **{name: f"PowerSGD, {wire}" for wire, name in POWER_SGD.items()},
     "ddp": "PyTorch DDP",
     "local-sgd": "PyTorch local SGD",
     "hivemind": "hivemind",
+    "hivemind-once": "hivemind, one round",
     "flower": "Flower",
 }
 
 
 class Cost(NamedTuple):
-    """What reaching the target took. Misses sort after all hits."""
+    """What reaching the goal took. Misses sort after all hits."""
 
     missed: bool
     value: float
@@ -52,8 +51,8 @@ class Standing:
         return NAMES[self.contender]
 
     @property
-    def seeds(self) -> str:
-        return f"{len(self.runs)} seed{'s' if len(self.runs) > 1 else ''}"
+    def peak_mib(self) -> int:
+        return max(run.peak_mib for run in self.runs)
 
     @property
     def hits(self) -> int:
@@ -69,13 +68,8 @@ class Standing:
         arrivals = [(self._arrival(run), run) for run in self.runs]
         return statistics.median_high(Cost(at is None, getattr(at or run, measure)) for at, run in arrivals)
 
-    def spent(self, measure: Measure) -> Cost:
-        """By the whole run, whatever it reached."""
-        return statistics.median_high(Cost(run.capped, getattr(run, measure)) for run in self.runs)
-
     def _arrival(self, run: Result) -> Point | None:
-        target = CASES[self.case].target
-        return next((at for at in run.curve if target is not None and at.accuracy >= target), None)
+        return next((at for at in run.curve if at.accuracy >= CASES[self.case].goal), None)
 
 
 def percent(accuracy: float | None) -> str:

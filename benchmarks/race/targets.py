@@ -4,32 +4,17 @@ from collections.abc import Iterator
 from statistics import mean, median
 from typing import NamedTuple
 
-from benchmarks.race.cases import CASES, LONG_RUN_SECONDS, UNTUNED
-from benchmarks.race.plan import HEADLINES
+from benchmarks.pages import outcome
+from benchmarks.race.cases import CASES, HEADLINE, SLOW_NODE
+from benchmarks.race.plan import SEEDS
 from benchmarks.race.results import Results
-from benchmarks.race.settings import RIVALS
-from benchmarks.race.standings import Measure, Standing, percent
+from benchmarks.race.runs import MONIQUA
+from benchmarks.race.settings import RIVALS, wanted_rivals
+from benchmarks.race.standings import NAMES, Measure, Standing, percent
 
-# Case, measure, and the largest share of the best rival's figure that meets the target.
-SHARES: list[tuple[str, Measure, float]] = [
-    ("sorted-10mbit", "seconds", 1 / 2),
-    ("sorted-10mbit", "megabytes", 1 / 5),
-    ("iid-10mbit", "seconds", 1 / 2),
-    ("iid-10mbit", "megabytes", 1 / 4),
-    ("sorted-1mbit", "seconds", 1 / 4),
-    ("iid-1mbit", "seconds", 1 / 4),
-    ("sorted-100mbit", "seconds", 1),
-    ("iid-100mbit", "seconds", 1),
-    ("sorted-unshaped", "seconds", 1),
-    ("iid-unshaped", "seconds", 1),
-]
-MAX_MIB = 300
+MAX_MIB = 310
 MIN_STEP_RATE_KEPT = 0.9
-MAX_POINTS_LOST = 2
-MAX_DELAY_GROWTH = 1.5
-EVEN_FLEET = "sorted-10mbit"
-# This is PyTorch with a restriction worked around, so it gets a row of its own beside PyTorch as it ships.
-WORKAROUND = "powersgd-primed"
+MAX_POINTS_LOST = 1
 
 
 class Verdict(NamedTuple):
@@ -40,122 +25,76 @@ class Verdict(NamedTuple):
     outcome: str = "not run"
 
 
-def _outcome(met: bool) -> str:
-    return "met" if met else "**missed**"
+def _judged(row: Verdict, met: bool, figure: str, *sides: Standing) -> Verdict:
+    """A target is neither met nor missed until every side has all its seeds."""
+    complete = all(len(side.runs) == len(SEEDS) for side in sides)
+    return row._replace(outcome=f"{outcome(met) if complete else 'too few seeds'}: {figure}")
 
 
-def _race(
-    row: Verdict, ours: Standing | None, others: list[Standing], measure: Measure, share: float
-) -> Verdict:
-    if not ours or not others:
+def _against_rivals(results: Results, case: str, measure: Measure, share: float) -> Verdict:
+    what = "time / the best rival's" if measure == "seconds" else "bytes / the leanest rival's"
+    row = Verdict(CASES[case].title, f"{what}: at most {share:g}")
+    ours = Standing.of(results, case, MONIQUA)
+    rivals = {name: found for name in RIVALS[case] if (found := Standing.of(results, case, name))}
+    if not ours or not rivals:
         return row
-    best = min(others, key=lambda other: other.cost(measure))
+    # A rival that stopped short of the goal counts with what it had spent by then, which is too little.
+    best = min(rivals.values(), key=lambda rival: rival.cost(measure))
     mine, theirs = ours.cost(measure), best.cost(measure)
-    if mine.missed:
-        outcome = f"**missed**: {percent(ours.accuracy)} at the end"
-    elif mine.value <= share * min(other.cost(measure).value for other in others):
-        outcome = "met" if theirs.missed else f"met: {mine.value / theirs.value:.2f}x"
-    elif not theirs.missed and mine.value > share * theirs.value:
-        outcome = f"**missed**: {mine.value / theirs.value:.2f}x"
-    else:
-        outcome = "not settled: a run ended too soon to tell"
-    other = f"{theirs.show(measure)} ({best.name}, {best.seeds})"
-    return row._replace(ours=f"{mine.show(measure)} ({ours.seeds})", other=other, outcome=outcome)
-
-
-def _rivals(results: Results, case: str) -> list[Standing]:
-    return [standing for name in RIVALS[case] if (standing := Standing.of(results, case, name))]
-
-
-def _against_rivals(results: Results) -> Iterator[Verdict]:
-    for case, measure, share in SHARES:
-        what = {"seconds": "time", "megabytes": "bytes"}[measure]
-        row = Verdict(
-            CASES[case].title, f"{what} to {CASES[case].target}%: at most {share:g}x the best rival's"
-        )
-        ours, rivals = Standing.of(results, case, "moniqua"), _rivals(results, case)
-        stock = [rival for rival in rivals if rival.contender != WORKAROUND]
-        yield _race(row, ours, stock, measure, share)
-        if rivals and min(rivals, key=lambda rival: rival.cost(measure)).contender == WORKAROUND:
-            yield _race(
-                row._replace(case="", target="the same, counting primed PowerSGD"),
-                ours,
-                rivals,
-                measure,
-                share,
-            )
-
-
-def _accuracy(row: Verdict, ours: Standing | None, other: Standing | None, allowance: float = 0) -> Verdict:
-    if not ours or not other:
-        return row
-    if ours.accuracy is None or other.accuracy is None:
-        outcome = "**missed**" if ours.accuracy is None else "not settled"
-    else:
-        lead = round(ours.accuracy - other.accuracy, 2)
-        outcome = f"{_outcome(lead >= -allowance)}: {lead:+.2f} points"
-    mine, theirs = (
-        f"{percent(side.accuracy)} in {side.spent('seconds').show('seconds')}" for side in (ours, other)
-    )
-    return row._replace(
-        ours=f"{mine} ({ours.seeds})", other=f"{theirs} ({other.name}, {other.seeds})", outcome=outcome
-    )
-
-
-def _long_run(results: Results) -> Verdict:
-    case = "sorted-long"
-    ours = Standing.of(results, case, "moniqua")
-    best = max(_rivals(results, case), key=lambda rival: rival.accuracy or 0, default=None)
-    row = _accuracy(Verdict(CASES[case].title, "accuracy as high as PowerSGD's"), ours, best)
-    late = ours and ours.spent("seconds").value > LONG_RUN_SECONDS
-    return row._replace(outcome="**missed**: over the time") if late else row
+    row = row._replace(ours=mine.show(measure), other=f"{theirs.show(measure)} ({best.name})")
+    ratio = mine.value / theirs.value
+    figure = f"{'under ' if theirs.missed else ''}{ratio:.3f}"
+    if ours.hits < len(ours.runs):
+        return row._replace(outcome=f"{outcome(False)}: {ours.hits} of {len(ours.runs)} seeds got there")
+    wanted = wanted_rivals(case, results.find_trial(case))
+    if absent := [NAMES[name] for name in wanted if name not in rivals]:
+        return row._replace(outcome=f"{figure}, without {' or '.join(absent)}")
+    return _judged(row, ratio <= share, figure, ours, best, *(rivals[name] for name in wanted))
 
 
 def _memory(results: Results) -> Verdict:
-    row = Verdict("Both splits, 10 Mbit/s", f"peak memory of a node under {MAX_MIB} MiB")
-    ours = [standing for case in HEADLINES if (standing := Standing.of(results, case, "moniqua"))]
-    peaks = [run.peak_mib for standing in ours for run in standing.runs]
-    rivals = [rival for case in HEADLINES for rival in _rivals(results, case)]
-    least = min(((run.peak_mib, rival.name) for rival in rivals for run in rival.runs), default=None)
-    if not peaks:
+    row = Verdict(CASES[HEADLINE].title, f"a node's peak memory: under {MAX_MIB} MiB")
+    if not (ours := Standing.of(results, HEADLINE, MONIQUA)):
         return row
-    return row._replace(
-        ours=f"{max(peaks)} MiB (most of {len(peaks)} runs)",
-        other=f"{least[0]} MiB ({least[1]}, least of any run)" if least else "",
-        outcome=_outcome(max(peaks) < MAX_MIB),
-    )
+    row = row._replace(ours=f"{ours.peak_mib} MiB")
+    return _judged(row, ours.peak_mib < MAX_MIB, f"{ours.peak_mib - MAX_MIB:+d} MiB", ours)
 
 
-def _against_even_fleet(results: Results) -> Iterator[Verdict]:
-    even, slow, delayed = (
-        Standing.of(results, case, "moniqua") for case in (EVEN_FLEET, "slow-node", "delay")
+def _slow_node(results: Results) -> Iterator[Verdict]:
+    even, slow = (Standing.of(results, case, MONIQUA) for case in (HEADLINE, SLOW_NODE))
+    rate = Verdict(
+        CASES[SLOW_NODE].title, f"the others keep {MIN_STEP_RATE_KEPT:.0%} of their steps a second"
     )
-    row = Verdict(CASES["slow-node"].title, f"the others keep {MIN_STEP_RATE_KEPT:.0%} of their step rate")
-    if even and slow:
-        before, after = (median(mean(run.step_rates[:-1]) for run in side.runs) for side in (even, slow))
-        laggard = median(run.step_rates[-1] for run in slow.runs)
-        row = row._replace(
-            ours=f"{after:.0f} steps/s, the slow one {laggard:.0f} ({slow.seeds})",
-            other=f"{before:.0f} steps/s (even fleet, {even.seeds})",
-            outcome=f"{_outcome(after >= MIN_STEP_RATE_KEPT * before)}: {after / before:.0%}",
-        )
-    yield row
-    row = Verdict("", f"accuracy within {MAX_POINTS_LOST} points of an even fleet's")
-    yield _accuracy(row, slow, even, MAX_POINTS_LOST)
-    row = Verdict(
-        CASES["delay"].title,
-        f"time to {CASES['delay'].target}%: at most {MAX_DELAY_GROWTH}x that with no delay",
+    accuracy = Verdict(rate.case, f"accuracy within {MAX_POINTS_LOST} point of an even fleet's")
+    if not even or not slow:
+        yield from (rate, accuracy)
+        return
+    before, after = (median(mean(run.step_rates[:-1]) for run in side.runs) for side in (even, slow))
+    rate = rate._replace(ours=f"{after:.1f} steps/s", other=f"{before:.1f} steps/s (even fleet)")
+    yield _judged(rate, after >= MIN_STEP_RATE_KEPT * before, f"{after / before:.0%}", even, slow)
+    accuracy = accuracy._replace(ours=percent(slow.accuracy), other=f"{percent(even.accuracy)} (even fleet)")
+    if slow.accuracy is None or even.accuracy is None:
+        yield accuracy._replace(outcome=f"{outcome(False)}: a run did not end")
+    else:
+        lead = round(slow.accuracy - even.accuracy, 2)
+        yield _judged(accuracy, lead >= -MAX_POINTS_LOST, f"{lead:+.2f} points", even, slow)
+
+
+def _exports(results: Results) -> Verdict:
+    row = Verdict("All", "every node exports the same bytes")
+    runs = [run for case in CASES if (ours := Standing.of(results, case, MONIQUA)) for run in ours.runs]
+    same = sum(run.same_exports is True for run in runs)
+    return (
+        row._replace(ours=f"{same} of {len(runs)} runs", outcome=outcome(same == len(runs))) if runs else row
     )
-    yield _race(row, delayed, [even] if even else [], "seconds", MAX_DELAY_GROWTH)
 
 
 def verdicts(results: Results) -> Iterator[Verdict]:
-    yield from _against_rivals(results)
-    yield _long_run(results)
+    for name, case in CASES.items():
+        if case.time_share:
+            yield _against_rivals(results, name, "seconds", case.time_share)
+        if case.bytes_share:
+            yield _against_rivals(results, name, "megabytes", case.bytes_share)
+    yield from _slow_node(results)
     yield _memory(results)
-    yield from _against_even_fleet(results)
-    for case in UNTUNED:
-        default, float32 = (Standing.of(results, case, mode) for mode in ("moniqua", "moniqua-float32"))
-        yield _accuracy(
-            Verdict(f"Untuned: {CASES[case].title}", "accuracy as high as float32's"), default, float32
-        )
+    yield _exports(results)

@@ -18,7 +18,7 @@ from benchmarks.rivals.orders import BATCH_SIZE
 
 DATA = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 TRAINING_IMAGES = DATA / "train-images-idx3-ubyte.gz"
-MONIQUA = Path(sys.executable).with_name("moniqua")
+PROGRAM = Path(sys.executable).with_name("moniqua")
 
 
 @functools.cache
@@ -30,18 +30,23 @@ def samples(part: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
 
 
 def moniqua(*arguments: object) -> str:
-    done = subprocess.run([MONIQUA, *map(str, arguments)], capture_output=True, text=True)
+    done = subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         raise RaceError(f"moniqua {arguments[0]} failed: {done.stderr.strip()}")
     return done.stdout
 
 
-def make_job(folder: Path, run: Run, settings: Mapping[str, object]) -> Path:
+def require_data() -> None:
     if not TRAINING_IMAGES.exists():
         raise RaceError(f"{DATA} has no data; install dataset-fashion-mnist, or set FASHION_MNIST to a copy")
+
+
+def make_job(folder: Path, run: Run, settings: Mapping[str, object], *flags: str) -> Path:
+    require_data()
     fixed = {"seed": run.seed, "gossip.min_nodes": run.course.nodes, "training.batch_size": BATCH_SIZE}
+    fixed["data.holdout"] = 0  # so that all data trains, and no node scores while its clock runs
     options = [f"--set={key}={value}" for key, value in {**fixed, **settings}.items()]
-    moniqua("init", folder / "job", "--model", run.course.model, "--data", TRAINING_IMAGES, *options)
+    moniqua("init", folder / "job", "--model", run.course.model, "--data", TRAINING_IMAGES, *flags, *options)
     return folder / "job"
 
 
@@ -54,6 +59,11 @@ def evaluate(model: onnx.ModelProto, images: NDArray[np.uint8]) -> NDArray[np.fl
     return np.concatenate([session.run(None, {name: batch})[-1] for batch in batches])
 
 
-def accuracy(model: onnx.ModelProto) -> float:
+def hits(model: onnx.ModelProto) -> NDArray[np.bool_]:
+    """Which of the test images the model gets right."""
     images, labels = samples("t10k")
-    return round(100 * float(np.mean(evaluate(model, images).argmax(axis=1) == labels)), 2)
+    return evaluate(model, images).argmax(axis=1) == labels
+
+
+def accuracy(model: onnx.ModelProto) -> float:
+    return round(100 * float(hits(model).mean()), 2)

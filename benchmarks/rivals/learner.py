@@ -33,13 +33,16 @@ class Recorder:
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
         self._due = [round(share * orders.recipe.steps) for share in SNAPSHOT_SHARES]
+        self._saving_seconds = 0.0
 
     def offer(self, weights: Tensor, steps: int) -> None:
         if self._due and steps >= self._due[0]:
             self._due = [due for due in self._due if due > steps]
-            path = self._orders.snapshot(time.time(), steps)
+            now = time.time()
+            path = self._orders.snapshot(now, self._saving_seconds, steps)
             weights.numpy().tofile(path.with_suffix(".part"))
             path.with_suffix(".part").rename(path)
+            self._saving_seconds += time.time() - now
 
 
 class Learner:

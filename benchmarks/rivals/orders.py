@@ -3,9 +3,10 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 BATCH_SIZE = 64
+WIRES = {"float32": 4, "float16": 2, "bfloat16": 2}  # PowerSGD's wire types, and their bytes a value
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,18 @@ class Recipe:
     warmup: float = 0.1  # share of the steps
     wire: str = "float16"  # the type of the values sent
     period: int = 1  # steps between rounds of averaging
-    overlap: bool = False  # train on while a round is in flight
     outer_rate: float = 1.0  # a round's mean move is scaled by this ...
     outer_momentum: float = 0.0  # ... and carries this much of the round before
     rank: int = 0  # of PowerSGD; 0 sends whole gradients
-    primed: bool = False  # spare PowerSGD its two uncompressed steps
+
+
+class Snapshot(NamedTuple):
+    """The fleet's model at one moment, as flat float32."""
+
+    time: float  # Unix
+    saving_seconds: float  # spent on the snapshots before it, which the race does not count
+    steps: int
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -56,10 +64,16 @@ class Orders:
         """Holds the Unix time of the node's first step."""
         return self.folder / f"started-{node}"
 
-    def snapshot(self, time: float, steps: int) -> Path:
-        """The fleet's model at one moment, as flat float32."""
-        return self.folder / f"{time:.3f}_{steps}.weights"
+    @property
+    def trial(self) -> Path:
+        """Holds the seconds that a step took with each wire type, as JSON."""
+        return self.folder / "trial.json"
 
-    def snapshots(self) -> list[tuple[float, int, Path]]:
+    def snapshot(self, time: float, saving_seconds: float, steps: int) -> Path:
+        return self.folder / f"{time:.3f}_{saving_seconds:.3f}_{steps}.weights"
+
+    def snapshots(self) -> list[Snapshot]:
         names = ((*path.stem.split("_"), path) for path in self.folder.glob("*.weights"))
-        return sorted((float(time), int(steps), path) for time, steps, path in names)
+        return sorted(
+            Snapshot(float(at), float(saving), int(steps), path) for at, saving, steps, path in names
+        )

@@ -13,12 +13,8 @@ class Averager(Protocol):
     def prepare(self) -> None:
         """Do what a round can do before the weights are known."""
 
-    def start(self, weights: Tensor) -> None: ...
-
-    def finished(self) -> bool: ...
-
-    def mean(self) -> Tensor:
-        """Wait for the round's end."""
+    def mean(self, weights: Tensor) -> Tensor:
+        """Make a round, and return the mean of all nodes' weights."""
 
 
 class OuterStep:
@@ -41,11 +37,5 @@ def train_in_rounds(learner: Learner, averager: Averager) -> None:
     for boundary in (*range(recipe.period, recipe.steps, recipe.period), recipe.steps):
         averager.prepare()
         learner.train(boundary - learner.steps)
-        sent = learner.weights.clone()
-        averager.start(sent)
-        limit = min(boundary + recipe.period, recipe.steps) if recipe.overlap else boundary
-        while learner.steps < limit and not averager.finished():
-            learner.train(1)
-        common = outer_step(averager.mean())
-        learner.record(common, boundary)
-        learner.weights.add_(common).sub_(sent)
+        learner.weights.copy_(outer_step(averager.mean(learner.weights)))
+        learner.record(learner.weights, boundary)

@@ -42,16 +42,11 @@ class GroupAverager:
         """The group forms while the nodes train."""
         self._round = self._averager.step(wait=False, require_trigger=True)
 
-    def start(self, weights: Tensor) -> None:
+    def mean(self, weights: Tensor) -> Tensor:
         with self._averager.get_tensors() as tensors:
             for tensor, part in zip(tensors, weights.split(self._sizes), strict=True):
                 tensor.copy_(part)
         self._round.allow_allreduce()
-
-    def finished(self) -> bool:
-        return self._round.done()
-
-    def mean(self) -> Tensor:
         self._round.result()
         with self._averager.get_tensors() as tensors:
             for tensor, part in zip(tensors, self._mean.split(self._sizes), strict=True):
