@@ -9,7 +9,7 @@ demo: .venv/ready
 	$(BIN)/moniqua demo
 
 test: .venv/ready
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist worksteal
 
 lint: .venv/lint-ready
 	$(BIN)/ruff check .

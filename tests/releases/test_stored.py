@@ -144,7 +144,7 @@ def test_a_fleet_stopped_in_mid_run_carries_on_and_finishes(tmp_path, stack, cas
         nodes[0].resume(everyone=True)
     for name, node, status in zip(NODES, nodes, finish(nodes), strict=True):
         assert status.id == fleet.ids[name]
-        assert status.fleet_steps >= status.total_steps == (600 if case == "d2" else 6000)
+        assert status.fleet_steps >= status.total_steps == (400 if case == "d2" else 1600)
         assert moniqua.evaluate(node.export(), fleet.test).accuracy > 0.9
         until(lambda name=name: fleet.history_of(name)[-1]["state"] == "done")
         stored, rows = fleet.history[name], fleet.history_of(name)
@@ -162,7 +162,7 @@ def test_a_paused_fleet_keeps_its_steps_and_its_optimizers_state(tmp_path, stack
     names = {name: fleet.newest_checkpoint(name) for name in NODES}
     nodes = fleet.start(stack)
     nodes[0].extend(100)  # which both nodes must save
-    until(lambda: all(node.status().total_steps == 6100 for node in nodes))
+    until(lambda: all(node.status().total_steps == 1700 for node in nodes))
     for name, node in zip(NODES, nodes, strict=True):
         status = node.stop()[0]
         assert status.steps == fleet.last(name, "steps")

@@ -34,7 +34,7 @@ CASES = {
     "adamw": "--model mlp:16 --set training.optimizer=adamw --set training.learning_rate=0.003",
     "batchnorm": "--model batchnorm.onnx --set training.learning_rate=0.02 --set data.normalize=unit",
     "table": "--model mlp:8 --label fault --set training.class_weights=balanced",
-    "d2": "--model mlp:16 --steps 600 --set gossip.algorithm=d2 --set gossip.bits=8",
+    "d2": "--model mlp:16 --set gossip.algorithm=d2 --set gossip.bits=8",
 }
 
 
@@ -112,10 +112,11 @@ def freeze(name, job, fleet, test, addresses):
 def make(work, case, stack):
     train, test = (HERE / "pumps.csv",) * 2 if case == "table" else write_digits(work)
     job, addresses = work / case, [claim_address(stack) for _ in NODES]
-    subprocess.run([MONIQUA, "init", job, "--data", train, *CASES[case].split()], check=True, cwd=work)
+    options = ["--data", train, "--steps", "400" if case == "d2" else "1600", *CASES[case].split()]
+    subprocess.run([MONIQUA, "init", job, *options], check=True, cwd=work)
     (job / "token").write_text(TEST_TOKEN)
     stages = {
-        "midrun": lambda node: node.steps > 20 and node.fleet_steps > node.total_steps / 5,
+        "midrun": lambda node: node.steps > 20 and node.fleet_steps > node.total_steps / 2,
         "done": lambda node: node.state == "done",
     }
     for stage, condition in stages.items():
