@@ -14,8 +14,7 @@ from moniqua_cli.output import show
 
 if TYPE_CHECKING:
     from moniqua.planning import Plan
-    from moniqua.planning.traffic import Case
-    from moniqua.planning.wire import Cost
+    from moniqua.planning.forecast import Case, Cost
 
 _UNITS = ((2 * 86_400, 86_400, "days"), (7200, 3600, "h"), (120, 60, "min"), (1, 1, "s"), (0, 0.001, "ms"))
 

@@ -1,7 +1,10 @@
 """The command and its figures, with no daemon."""
 
 import json
-from math import isfinite
+from dataclasses import replace
+from itertools import accumulate
+from math import isfinite, prod
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -9,10 +12,9 @@ from click.testing import CliRunner
 from onnx import numpy_helper, parser
 
 from moniqua._util.arrays import Tensor
-from moniqua.codec.scheme import Scheme
+from moniqua.gossip.mixing import policy
 from moniqua.job.create import create_job
-from moniqua.planning import plan, wire
-from moniqua.v1.peer_pb2 import Terms
+from moniqua.planning import forecast, plan
 from moniqua_cli.main import main
 
 RATE = 1e6 / 8
@@ -98,13 +100,41 @@ def test_a_slow_link_sets_the_time_and_the_day(make_job):
     assert case.day_wire_bytes == pytest.approx(2 * 86_400 * 10_000, rel=0.1)
 
 
-def test_sampled_windows_stand_for_a_whole_sweep(monkeypatch):
-    near, gap = np.random.default_rng(0).standard_normal((2, 400_000), np.float32)
-    layout, terms = (Tensor("matrix", (400, 1000), 0),), Terms(kind=Terms.SWEEP, bits=3, window=8192)
-    whole, _ = wire.Pair(layout, near, near + gap / 100, RATE, 0).exchange(terms, Scheme(), 1)
-    monkeypatch.setattr(wire, "_SAMPLED", 100_000)
-    sampled, exchange = wire.Pair(layout, near, near + gap / 100, RATE, 0).exchange(terms, Scheme(), 1)
-    assert exchange.trade.values < 110_000 and sampled.bytes == pytest.approx(whole.bytes, rel=0.02)
+def test_a_smaller_model_stands_for_a_large_one(make_job, monkeypatch):
+    job = make_job("gossip.bits=4", "gossip.every=4", "gossip.rank=4", model="mlp:500,500")
+    whole = plan(job, 2, RATE, step_seconds=0.1)
+    monkeypatch.setattr(forecast, "MOST_VALUES", 120_000)
+    scaled = plan(job, 2, RATE, step_seconds=0.1)
+    assert scaled.join.weights_bytes == pytest.approx(whole.join.weights_bytes, rel=0.02)
+    for near, far in zip(whole.cases, scaled.cases, strict=True):
+        assert far.exchange.bytes == pytest.approx(near.exchange.bytes, rel=0.1)
+        assert far.sweep.bytes == pytest.approx(near.sweep.bytes, rel=0.1)
+
+
+@pytest.mark.parametrize("shapes", [[(50_000, 4096), (4096,)], [(512, 512, 3, 3), (512,)] * 2000, [(10**9,)]])
+def test_any_model_is_simulated_at_a_bounded_size(shapes):
+    offsets = accumulate(map(prod, shapes), initial=0)
+    small = forecast.shrink(tuple(Tensor(f"t{i}", shape, next(offsets)) for i, shape in enumerate(shapes)))
+    ends = list(accumulate((tensor.size for tensor in small), initial=0))
+    assert [tensor.offset for tensor in small] == ends[:-1]
+    assert 0.5 < ends[-1] / forecast.MOST_VALUES < 1.1
+
+
+def test_a_large_fleet_is_scaled_from_a_small_one(make_job):
+    job = make_job("gossip.algorithm=d-psgd", "training.steps=1000000000", model="mlp:64")
+    small, large = (plan(job, nodes, 100 * RATE, step_seconds=0.1) for nodes in (4, 10_000))
+    assert large.cases[0].exchange == replace(small.cases[0].exchange, seconds=ANY)
+    # On a ring each step pays for one exchange, and the news that all agree takes a round for each node.
+    assert large.cases[0].exchanges == pytest.approx(10**9 + 10_000**2, rel=0.01)
+    assert any("4 nodes were simulated" in note for note in large.notes)
+
+
+def test_the_daemons_own_tolerance_decides_how_long_a_job_settles(make_job, monkeypatch):
+    job = make_job("gossip.rank=0", "gossip.every=1000000", "gossip.bits=2", model="mlp:64")
+    (usual,) = plan(job, 4, RATE, step_seconds=1).cases
+    monkeypatch.setattr(policy, "TIGHT_TOLERANCE", policy.TIGHT_TOLERANCE / 100)
+    (tighter,) = plan(job, 4, RATE, step_seconds=1).cases
+    assert tighter.exchanges > 1.5 * usual.exchanges
 
 
 @pytest.mark.parametrize(("rows", "length"), [("batch", "length"), ("batch", 12), (1, 12)])

@@ -2,30 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import inf, sqrt
+from math import inf
 
-import numpy as np
-
-from moniqua._util.arrays import Floats
 from moniqua._util.text import MIN_RATE
-from moniqua.codec.sketch import norm
 from moniqua.data import Source
 from moniqua.errors import MoniquaError
-from moniqua.gossip.exchange.rehearsal import rehearse
 from moniqua.gossip.membership.roster import MAX_NODES
 from moniqua.job.job import Job
 from moniqua.planning.bounds import Bound, paper_bounds
+from moniqua.planning.forecast import MOST_NODES, MOST_VALUES, Case, Deployment, Forecast
 from moniqua.planning.graphs import Graph, fleet_graph
 from moniqua.planning.memory import node_memory
 from moniqua.planning.steps import Steps, try_steps, usual_move
-from moniqua.planning.traffic import Case, Forecast
-from moniqua.planning.wire import Pair
 from moniqua.training.weights import read_weights
 
 FORMAT = 1
 _LONGEST_ROUND_TRIP, _LONGEST_STEP = 10, 86_400  # seconds
-_NOISE = 1_000_003  # values drawn, and then repeated; a prime, so that no matrix gets equal rows
-_GAP_STEPS = 1.5  # neighbours differ by about this many steps' moves
 
 
 @dataclass(frozen=True)
@@ -72,10 +64,9 @@ def plan(
     steps = try_steps(job, weights.size, dataset, timing=step_seconds is None)
     seconds, graph = step_seconds or steps.seconds, fleet_graph(gossip.graph, nodes)
 
-    rehearse(gossip.scheme)  # or compiling would count as an exchange's time
-    pair = Pair(layout, weights, _neighbour(job, weights, steps), rate, round_trip)
-    forecast = Forecast(job.settings, pair, graph, nodes, seconds)
-    cases, copy, job_bytes = forecast.cases(), forecast.copy(), len(job.to_bytes())
+    real = Deployment(nodes, 2 * graph.edges / nodes, rate, round_trip, seconds)
+    forecast = Forecast(job.settings, layout, weights, usual_move(job, weights.size, steps), real)
+    cases, copy, job_bytes = forecast.cases(), forecast.copy, len(job.to_bytes())
     sample = next(dataset.each(1)).inputs if dataset else {}
     shapes = {name: array.shape[1:] for name, array in sample.items()}
     memory, export_memory = node_memory(job, weights.size, shapes)
@@ -94,7 +85,7 @@ def plan(
         graph=graph,
         g_inf=steps.g_inf,
         bounds=paper_bounds(graph, nodes, move),
-        notes=list(_notes(job, nodes, steps, step_seconds is not None, forecast)),
+        notes=list(_notes(job, nodes, weights.size, steps, step_seconds is not None, forecast)),
     )
 
 
@@ -109,24 +100,15 @@ def _check(nodes: int, rate: float, step_seconds: float | None, round_trip: floa
         raise MoniquaError(f"Give --round-trip in seconds, from 0 to {_LONGEST_ROUND_TRIP}, such as 0.05.")
 
 
-def _neighbour(job: Job, weights: Floats, steps: Steps) -> Floats:
-    """Another node's weights. The gap's size changes the bytes only where theta is fixed."""
-    gossip, size = job.settings.gossip, norm(weights)
-    noise = np.random.default_rng(0).standard_normal(min(weights.size, _NOISE), np.float32)
-    gap = np.resize(noise, weights.size)
-    if gossip.scheme.theta is None:
-        gap *= np.float32((0.05 * size + 0.1) / sqrt(weights.size))
-    else:
-        gap *= np.float32(usual_move(job.settings.training, weights.size))
-        gap = gap if steps.move is None else np.nan_to_num(steps.move)
-        spread = _GAP_STEPS * sqrt(1 if gossip.every == "auto" else gossip.every)
-        gap *= np.float32(min(spread, size / (norm(gap) or 1)))  # farther, and the exchange would refuse it
-    gap += weights
-    return gap
-
-
-def _notes(job: Job, nodes: int, steps: Steps, step_given: bool, forecast: Forecast) -> Iterator[str]:
+def _notes(
+    job: Job, nodes: int, values: int, steps: Steps, step_given: bool, forecast: Forecast
+) -> Iterator[str]:
     gossip = job.settings.gossip
+    yield "Traffic is scaled from a short simulated job with made-up gradients, where only steps use the CPU."
+    if nodes > MOST_NODES:
+        yield f"{MOST_NODES} nodes were simulated, and each of the {nodes:,} is taken to do as they did."
+    if values > MOST_VALUES:
+        yield f"A model of about {MOST_VALUES:,} values was simulated, and scaled to the real one."
     if not step_given:
         source = "measured on one core of this machine" if steps.timed else "a guess from the model's size"
         yield f"The step time is {source}. Give a device's own with --step-seconds."

@@ -1,15 +1,19 @@
 """A daemon's peak memory. docs/planning.md compares the sum with real ones."""
 
+import tracemalloc
 from math import prod
 
+import numpy as np
 from onnx import ModelProto, ValueInfoProto, helper, shape_inference
 
+from moniqua._util.arrays import Tensor
 from moniqua.job.job import Job
+from moniqua.job.settings import Settings
+from moniqua.simulation.device import Device, Setup
+from moniqua.simulation.learners import Quadratic
+from moniqua.simulation.network import Network
 
 _PROGRAM = 243 << 20  # Python, ONNX Runtime, numba and gRPC, measured on x86-64 Linux
-# Copies of the weights: the job's, the live ones, the gradient, momentum, and a checkpoint of two of these.
-_COPIES = 6
-_MORE_COPIES = {"adamw": 2, "d-psgd": 2, "d2": 3}  # a second moment and its checkpoint; float64 moves; h
 _FROZEN_COPIES = 5
 _EXPORT_COPIES = 5
 _SMALL = 64  # values; shape inference may need to read such a tensor
@@ -17,11 +21,27 @@ _SMALL = 64  # values; shape inference may need to read such a tensor
 
 def node_memory(job: Job, values: int, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int]:
     """Bytes in training, and while exporting. `shapes` gives a sample's inputs, where data shows them."""
-    settings, size = job.settings, 4 * values
-    more = sum(_MORE_COPIES.get(key, 0) for key in (settings.training.optimizer, settings.gossip.algorithm))
+    size = 4 * values
     frozen = max(4 * sum(prod(tensor.dims) for tensor in job.model.graph.initializer) - size, 0)
-    usual = _PROGRAM + (_COPIES + more) * size + _FROZEN_COPIES * frozen + _activations(job, shapes)
+    usual = _PROGRAM + _copies(job.settings) * size + _FROZEN_COPIES * frozen + _activations(job, shapes)
     return usual, usual + _EXPORT_COPIES * size + frozen
+
+
+def _copies(settings: Settings) -> int:
+    """The copies of the weights that a simulated device allocates, with its optimizer and a checkpoint."""
+    first, rng = np.zeros(1 << 18, np.float32), np.random.default_rng(0)
+    layout = (Tensor("matrix", (512, 512), 0),)
+    setup = Setup(
+        settings.gossip, 1, lambda *_: 0, lambda: Quadratic(layout, first, settings.training, first, 0, rng)
+    )
+    Device(Network(), "compiler", setup).start()  # Loading a kernel allocates memory too.
+    tracing = tracemalloc.is_tracing()
+    tracemalloc.start()
+    before, device = tracemalloc.get_traced_memory()[0], Device(Network(), "probe", setup).start()
+    held = tracemalloc.get_traced_memory()[0] - before + device.gossip.snapshot(0).checkpoint_bytes
+    if not tracing:
+        tracemalloc.stop()
+    return round(held / first.nbytes)
 
 
 def _activations(job: Job, shapes: dict[str, tuple[int, ...]]) -> int:

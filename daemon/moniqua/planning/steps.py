@@ -42,9 +42,14 @@ def try_steps(job: Job, values: int, data: Dataset | None, timing: bool) -> Step
     return Steps(max(6 * values * settings.batch_size / _FLOPS, _SHORTEST), False, _most(settings), None)
 
 
-def usual_move(settings: TrainingSettings, values: int) -> float:
-    """A guess at one weight's move in one step: from a gradient of length 1, or a fifth of AdamW's rate."""
-    return settings.peak_rate * (0.2 if settings.optimizer == "adamw" else 1 / sqrt(values))
+def usual_move(job: Job, values: int, steps: Steps) -> Floats:
+    """How far a step moves each weight. This changes the bytes only where theta is fixed."""
+    settings = job.settings.training
+    if steps.move is not None and job.settings.gossip.scheme.theta is not None:
+        return np.nan_to_num(steps.move)
+    # The guess is a gradient of length 1, or a fifth of AdamW's rate.
+    size = settings.peak_rate * (0.2 if settings.optimizer == "adamw" else 1 / sqrt(values))
+    return np.full(1024, min(size, 1), np.float32)
 
 
 def _most(settings: TrainingSettings) -> float:

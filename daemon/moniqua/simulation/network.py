@@ -108,9 +108,9 @@ class Network:
             case HangUp(link) if end := self.ends[host].pop(link, None):
                 self._send(end, None)
 
-    def wire_bytes(self, size: int) -> float:
-        """What a message of this size takes up on an uplink."""
-        return size
+    def wire_bytes(self, message: bytes) -> float:
+        """What a message takes up on an uplink."""
+        return len(message)
 
     def _apart(self, one: Host, other: Host) -> bool:
         return (one in self._cut_off) != (other in self._cut_off)
@@ -139,9 +139,7 @@ class Network:
     def _send(self, end: End, message: bytes | None) -> None:
         if far := end.far:
             free_at = max(self._uplink_free_at[end.host], self.now)
-            sent_at = self._uplink_free_at[end.host] = (
-                free_at + self.wire_bytes(len(message or b"")) / self.rate
-            )
+            sent_at = self._uplink_free_at[end.host] = free_at + self.wire_bytes(message or b"") / self.rate
             late = _RETRANSMIT_SECONDS if self.loss and self.rng.random() < self.loss else 0
             far.last_arrival = max(far.last_arrival, sent_at + self.delay + late)
             far.inbox.append(message)
