@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.race.plan import Entry
 from benchmarks.race.runs import ROOT, Point, Result, Run
-from benchmarks.race.settings import POWER_SGD
+from benchmarks.race.settings import POWER_SGD, RIVALS
 from benchmarks.records import Records
 
 RESULTS = ROOT / "benchmarks/results.jsonl"
@@ -38,7 +38,8 @@ class Results:
         self._records.add(_given(entry.run), asdict(result))
 
     def find_trial(self, case: str) -> Trial | None:
-        return self._records.find(_given(trial_run(case)))
+        races = POWER_SGD["float32"] in RIVALS[case]
+        return self._records.find(_given(trial_run(case))) if races else None
 
     def add_trial(self, case: str, trial: Trial) -> None:
         self._records.add(_given(trial_run(case)), trial)

@@ -38,17 +38,20 @@ def _against_rivals(results: Results, case: str, measure: Measure, share: float)
     rivals = {name: found for name in RIVALS[case] if (found := Standing.of(results, case, name))}
     if not ours or not rivals:
         return row
-    # A rival that stopped short of the goal counts with what it had spent by then, which is too little.
-    best = min(rivals.values(), key=lambda rival: rival.cost(measure))
+    # A front-runner that ended short of the goal still counts, with what it had spent by then.
+    wanted = wanted_rivals(case, results.find_trial(case))
+    counted = [rival for name, rival in rivals.items() if name in wanted or not rival.cost(measure).missed]
+    best = min(counted or rivals.values(), key=lambda rival: rival.cost(measure).value)
     mine, theirs = ours.cost(measure), best.cost(measure)
     row = row._replace(ours=mine.show(measure), other=f"{theirs.show(measure)} ({best.name})")
     ratio = mine.value / theirs.value
     figure = f"{'under ' if theirs.missed else ''}{ratio:.3f}"
     if ours.hits < len(ours.runs):
         return row._replace(outcome=f"{outcome(False)}: {ours.hits} of {len(ours.runs)} seeds got there")
-    wanted = wanted_rivals(case, results.find_trial(case))
     if absent := [NAMES[name] for name in wanted if name not in rivals]:
         return row._replace(outcome=f"{figure}, without {' or '.join(absent)}")
+    if theirs.missed and ratio > share:
+        return row._replace(outcome=f"not settled: {figure}")
     return _judged(row, ratio <= share, figure, ours, best, *(rivals[name] for name in wanted))
 
 
