@@ -129,6 +129,12 @@ def test_a_large_fleet_is_scaled_from_a_small_one(make_job):
     assert any("4 nodes were simulated" in note for note in large.notes)
 
 
+def test_a_day_fits_the_link_even_if_the_job_is_mostly_settling(make_job):
+    job = make_job("training.steps=10", model="mlp:64")
+    for case in plan(job, 100, RATE, step_seconds=0.001).cases:
+        assert case.day_wire_bytes < 1.01 * 2 * 86_400 * RATE
+
+
 def test_the_daemons_own_tolerance_decides_how_long_a_job_settles(make_job, monkeypatch):
     job = make_job("gossip.rank=0", "gossip.every=1000000", "gossip.bits=2", model="mlp:64")
     (usual,) = plan(job, 4, RATE, step_seconds=1).cases

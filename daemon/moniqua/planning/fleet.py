@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from math import sqrt
 from operator import attrgetter
 from statistics import mode
 from typing import NamedTuple
@@ -79,9 +78,9 @@ class Fleet(Network):
         training, nodes, index = self._settings.training, self._settings.gossip.min_nodes, len(self.devices)
         optimum = self._first + _RELAXATION * (self._move * self._noise[: self._first.size] / 2)
         optimum += skewed * _RELAXATION * self.noise()
-        # A step's size comes from `move`, so the job's own optimizer lends only its momentum.
-        plain = TrainingSettings.model_validate({"momentum": training.momentum, "clip_norm": 0})
-        peak = {"learning_rate": sqrt(1 - training.momentum) / _RELAXATION}
+        # Momentum would carry one gap into the next, so that even data would look skewed.
+        plain = TrainingSettings.model_validate({"momentum": 0, "clip_norm": 0})
+        peak = {"learning_rate": 1 / _RELAXATION}  # A step is then about as long as `move`.
         setup = Setup(
             self._settings.gossip,
             training.steps,

@@ -121,7 +121,8 @@ class Forecast:
         The links are slowed so that an exchange of this kind takes as many steps as with the real model.
         """
         real, scale = self._real, self._scale(kind)
-        stretch = max(scale, seconds / _SLOWEST_STEP, 4 * self._values / real.rate / _SLOWEST_COPY)
+        slowest = max(seconds, real.round_trip) / _SLOWEST_STEP
+        stretch = max(scale, slowest, 4 * self._values / real.rate / _SLOWEST_COPY)
         rate = real.rate * max(1 - self.upkeep_share, 0.1) * stretch / scale
         short = self._short(nodes, steps, **gossip)
         fleet = Fleet(short, self._layout, self._first, self._move, rate, real.round_trip / stretch)
@@ -185,6 +186,7 @@ class Forecast:
         exchange = self._cost(ran.usual, ran.tally, stretch, ran.values)
         mixing = repeats * self._counts(exchange.kind, ran.tally)
         seconds, exchanges = repeats * ran.training_seconds * stretch / crowd, repeats * ran.tally.exchanges
+        day = _DAY * (mixing[:2] / seconds / real.nodes + self._upkeep)
         self.mismatches += sum(device.gossip.parts.broker.mismatches for device in fleet.devices)
 
         if not gossip.lockstep:
@@ -202,7 +204,6 @@ class Forecast:
 
         job = mixing + crowd * longer * sum(self._counts(*each) for each in closing.items())
         job_seconds = seconds + ran.settling_seconds * stretch * longer
-        day = _DAY * (mixing[:2] / seconds / real.nodes + self._upkeep)
         return Case(
             data=data,
             exchange=exchange,
