@@ -1,5 +1,6 @@
 """`moniqua start`."""
 
+import gc
 import logging
 import os
 import signal
@@ -90,9 +91,12 @@ def _serve(options: NodeOptions, stop_with_input: bool, live: bool) -> None:
 
     # Until the node is running there is nothing to save, so a signal exits at once.
     _on_signals(lambda: os._exit(0))
+    gc.disable()  # the imports leave little garbage, and searching it takes an eighth of their time
     from moniqua._util import memory
     from moniqua.node.daemon import Node
 
+    gc.freeze()
+    gc.enable()
     if stop_with_input:  # after the imports: on Windows, a read from a pipe can stall them
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
     memory.keep_little()
