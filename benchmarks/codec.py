@@ -1,5 +1,6 @@
 """Codec speed on one core, beside textbook NumPy. Run: python -m benchmarks.codec"""
 
+import time
 import timeit
 from collections.abc import Callable
 
@@ -9,6 +10,8 @@ from moniqua._util.arrays import Array, Floats
 from moniqua.codec.cut import Piece, cut
 from moniqua.codec.rounds import Round
 from moniqua.codec.sides import Opener, Server
+
+TURNS = 5
 
 
 def textbook_encode(values: Floats, step: float, bits: int) -> Array:
@@ -30,19 +33,20 @@ def measure(size: int, bits: int) -> None:
         server = Server(theirs, 1, opener.probes)
         server.finish(opener.decode(server.codes)[1])
 
-    def speed(work: Callable[[], object]) -> float:
-        return size / 1e6 / float(np.median(timeit.repeat(work, number=1, repeat=7)))
+    works = (lambda: Server(theirs, 1, probes), lambda: textbook_encode(other, 0.02, bits), whole_round)
+    turns = [[_seconds(work) for work in works] for _ in range(TURNS)]
+    encode, textbook, whole = size / 1e6 / np.median(turns, axis=0)
+    print(f"| {size:,} | {bits} | {encode:.0f} | {textbook:.0f} | {whole:.0f} | {whole / encode:.2f} |")
 
-    encode, textbook = (
-        speed(lambda: Server(theirs, 1, probes)),
-        speed(lambda: textbook_encode(other, 0.02, bits)),
-    )
-    print(f"| {size:,} | {bits} | {encode:.0f} | {textbook:.0f} | {speed(whole_round):.0f} |")
+
+def _seconds(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, timer=time.thread_time, number=1, repeat=3))
 
 
 if __name__ == "__main__":
-    print("Million values a second.\n\n| values | bits | encode | textbook NumPy | whole round, both sides |")
-    print("|---|---|---|---|---|")
+    print("Million values a second of CPU time.\n")
+    print("| values | bits | encode | textbook NumPy | whole round, both sides | round / encode |")
+    print("|---" * 6 + "|")
     for size in (100_000, 4_000_000):
         for bits in (1, 2, 4, 8):
             measure(size, bits)

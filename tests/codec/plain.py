@@ -1,5 +1,8 @@
 """The codec as docs/protocol.md states it, in plain Python and NumPy. It shares no code with the kernels."""
 
+import io
+import math
+import struct
 import zlib
 from functools import cache
 
@@ -68,6 +71,45 @@ def unpack_differences(data, bits, count):
     base, rows = 2 * reach(bits) + 1, {1: 5, 2: 3, 3: 2}.get(bits, 1)
     packed = np.frombuffer(zlib.decompress(data, wbits=-15), np.uint8).astype(int)
     return np.concatenate([packed // base**row % base for row in range(rows)])[:count] - reach(bits)
+
+
+def huffman_code(frequencies, digits):
+    """Each symbol by its code, which is a string of bits."""
+    base = len(frequencies)
+    weights = [
+        math.prod(frequencies[s // base**j % base] for j in range(digits)) for s in range(base**digits)
+    ]
+    trees, lengths = [(max(w, 1000**digits // 5000), {s}) for s, w in enumerate(weights)], [0] * len(weights)
+    while len(trees) > 1:
+        left, right, *trees = sorted(trees, key=lambda tree: (tree[0], min(tree[1])))
+        trees.append((left[0] + right[0], left[1] | right[1]))
+        lengths = [length + (s in trees[-1][1]) for s, length in enumerate(lengths)]
+    symbols, value, last = {}, -1, 0
+    for length, symbol in sorted((length, s) for s, length in enumerate(lengths)):
+        value, last = (value + 1) << (length - last), length
+        symbols[format(value, f"0{length}b")] = symbol
+    return symbols
+
+
+def read_reply(data, bits, count, frequencies):
+    """The default codec's differences."""
+    base, digits, low_bits = len(frequencies), {1: 5, 2: 3}.get(bits, 2), max(bits - 4, 0)
+    code, data, found = huffman_code(frequencies, digits), io.BytesIO(data), []
+    for start in range(0, count, 32768):
+        size, symbols = min(count - start, 32768), []
+        low = unpack_codes(data.read(size * low_bits // 8), low_bits) if low_bits else 0
+        for index, length in enumerate(struct.unpack("<4H", data.read(8)), 1):
+            word = ""
+            for bit in np.unpackbits(np.frombuffer(data.read(length), np.uint8), bitorder="little"):
+                word += str(bit)
+                if word in code and len(symbols) < index * 4 * math.ceil(size / (16 * digits)):
+                    symbols.append(code[word])
+                    word = ""
+            assert len(word) < 8
+        high = np.concatenate([np.array(symbols) // base**j % base for j in range(digits)])[:size]
+        found.extend((high - base // 2) * 2**low_bits + low)
+    assert not data.read()
+    return np.array(found)
 
 
 def differences(place, codes, bits):

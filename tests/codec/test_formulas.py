@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from codec import plain
-from moniqua.codec import generator, lattice, packing, projection
+from moniqua.codec import generator, huffman, lattice, packing, projection
 from moniqua.codec.cut import Piece, cut
 from moniqua.codec.rounds import Round
 from moniqua.codec.scheme import GAIN
@@ -70,7 +70,7 @@ def test_a_round_follows_the_formulas(bits, size):
     codes = plain.unpack_codes(server.codes[4:], bits)
     assert len(codes) == size and (codes == np.floor(far) % 2**bits)[clear].all()
 
-    differences = plain.unpack_differences(reply, bits, size)
+    differences = plain.read_reply(reply, bits, size, huffman.FREQUENCIES[bits])
     assert (differences == plain.differences(near, codes, bits))[clear].all()
     within = clear & (np.abs(far - near) < (2**bits - 1) / 2 - (bits == 8))  # the paper's theta, in steps
     assert within.mean() > 0.9 and (differences == np.floor(far) - np.floor(near))[within].all()
@@ -104,6 +104,43 @@ def test_differences_survive_packing(bits, size):
 def test_malformed_differences_are_refused(content):
     with pytest.raises(PeerError):
         packing.unpack_differences(zlib.compress(content, wbits=-15) if content else b"\xff\xff", 4, 64)
+
+
+@pytest.mark.parametrize("size", [0, 64, 32768 + 320])
+@pytest.mark.parametrize("bits", BITS)
+def test_every_difference_survives_the_reply(bits, size):
+    reach = plain.reach(bits)
+    for differences in (np.random.default_rng(0).integers(-reach, reach + 1, size), np.full(size, reach)):
+        data = huffman.encode(differences.astype(np.int8), bits)
+        assert (plain.read_reply(data, bits, size, huffman.FREQUENCIES[bits]) == differences).all()
+        assert (huffman.decode(data, bits, size) == differences).all()
+
+
+@pytest.mark.parametrize("bits", BITS)
+def test_a_reply_is_within_3_percent_of_a_code_made_for_it(bits):
+    rng, shape = np.random.default_rng(bits), cut((Piece(1 << 18, True),))
+    own, gap = rng.standard_normal(1 << 18, np.float32), np.float32(0.01 * rng.standard_t(3, 1 << 18))
+    opener = Opener(Round(own, shape, bits), 1)
+    _, reply = opener.decode(Server(Round(own + gap, shape, bits), 1, opener.probes).codes)
+    assert len(reply) < 1.03 * len(packing.pack_differences(huffman.decode(reply, bits, own.size), bits))
+
+
+@pytest.mark.parametrize("bits", [1, 4, 8])
+def test_a_malformed_reply_is_refused(bits):
+    size, rng = 32768 + 64, np.random.default_rng(0)
+    good, header = huffman.encode(rng.integers(-1, 2, size, np.int8), bits), 4096 * max(bits - 4, 0)
+    lengths = [good[:header] + bytes([byte]) * 8 + good[header + 8 :] for byte in (0, 1, 255)]
+    streams = good[: header + 8] + b"\xff" * (len(good) - header - 8)
+    for bad in (b"", good[:-1], good[: header + 4], good + b"\0", streams, *lengths, b"\xff" * 10**6):
+        with pytest.raises(PeerError):
+            huffman.decode(bad, bits, size)
+
+
+@pytest.mark.parametrize("largest", [7, 8, 127])
+def test_the_estimate_is_exact_on_both_sides_of_the_16_bit_limit(largest):
+    differences, gap = np.full(4096, largest, np.int8), np.empty(4096, np.float32)
+    lattice.estimate(differences, np.array([[0, 4096]]), 0, np.ones(1, np.float32), 1.0, True, gap)
+    assert abs(gap[0]) == 64 * largest and not gap[1:].any()
 
 
 def test_no_block_spans_two_pieces():

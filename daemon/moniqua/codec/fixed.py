@@ -118,7 +118,9 @@ class FixedOpener(_FixedSide):
         reply = np.packbits(failed, bitorder="little").tobytes()
         if not self._round.one_way:
             reply += pack_differences(differences, bits)
-        return self._gap(differences, self._steps_without(failed), self._exact, their_exact), reply
+        return self._gap(
+            differences, self._steps_without(failed), self._exact, their_exact, self._no_gap()
+        ), reply
 
 
 class FixedServer(_FixedSide):
@@ -139,4 +141,4 @@ class FixedServer(_FixedSide):
         if self._round.one_way:
             return self._no_gap()
         differences = unpack_differences(reply[split:], self._round.bits, self._coded_size(steps))
-        return self._gap(differences, steps, self._their_exact, self._exact)
+        return self._gap(differences, steps, self._their_exact, self._exact, self._no_gap())

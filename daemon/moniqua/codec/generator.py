@@ -1,4 +1,8 @@
-"""Expands a shared seed. docs/protocol.md specifies it, so that any implementation draws the same bits."""
+"""Expands a shared seed. docs/protocol.md specifies it, so that any implementation draws the same bits.
+
+numba widens integers to 64 bits under `+` and `*`, which wastes vector lanes. NumPy's functions keep their
+operands' type, so the codec's inner loops call `np.add` and the like.
+"""
 
 import numpy as np
 
@@ -22,10 +26,14 @@ def draw(seed: int, words: Array) -> None:
     """Fill `words` with 32 random bits each. No word depends on another, so the loop vectorizes."""
     key = U32(seed & 0xFFFFFFFF)
     for i in range(words.size):
-        z = U32(key + U32(U32(i) * U32(0x9E3779B9)))
-        z = U32(U32(z ^ U32(z >> U32(16))) * U32(0x7FEB352D))
-        z = U32(U32(z ^ U32(z >> U32(15))) * U32(0x846CA68B))
-        words[i] = U32(z ^ U32(z >> U32(16)))
+        z = np.add(key, np.multiply(U32(i), U32(0x9E3779B9)))
+        z = np.multiply(_fold(z, 16), U32(0x7FEB352D))
+        words[i] = _fold(np.multiply(_fold(z, 15), U32(0x846CA68B)), 16)
+
+
+@kernel
+def _fold(word: np.uint32, shift: int) -> np.uint32:
+    return U32(np.bitwise_xor(word, np.right_shift(word, U32(shift))))
 
 
 @kernel
@@ -35,7 +43,7 @@ def dither(word: int) -> np.float32:
 
 
 @kernel
-def flip(values: Floats, words: Array, scale: np.float32, out: Floats) -> None:
+def flip(values: Array, words: Array, scale: np.float32, out: Floats) -> None:
     """Scale each value, and negate it where its word is odd."""
     for i in range(values.size):
-        out[i] = values[i] * (-scale if words[i] & U32(1) else scale)
+        out[i] = np.float32(values[i]) * (-scale if words[i] & U32(1) else scale)

@@ -84,12 +84,12 @@ def encode(
 @kernel
 def nearest(code: int, index: np.int32, low: bool, bits: int) -> np.int32:
     """The offset from our cell to the nearest with this code. `low` is set in our cell's lower half."""
-    levels, limit = np.int32(1 << bits), np.int32(reach(bits))
-    ahead = np.int32((code - index) & (levels - 1))
     # Half a period away, the two candidates tie unless we ask where in our own cell we stand.
-    farthest = np.int32(np.int32(1 << (bits - 1)) - low)
-    difference = np.int32(ahead - levels) if ahead > farthest else ahead
-    return max(min(difference, limit), np.int32(-limit))
+    behind = np.add(np.int32((1 << (bits - 1)) - 1), np.int32(low))  # the farthest offset below ours
+    ahead = np.bitwise_and(
+        np.add(np.subtract(np.int32(code), np.int32(index)), behind), np.int32((1 << bits) - 1)
+    )
+    return max(min(np.int32(np.subtract(ahead, behind)), np.int32(reach(bits))), np.int32(-reach(bits)))
 
 
 @kernel
@@ -120,7 +120,7 @@ def estimate(
 ) -> None:
     """Turn the differences back into `gap`. Both ends get the same bits from the same integers."""
     words, scratch = np.empty(BLOCK, np.uint32), np.empty(2 * BLOCK, np.float32)
-    used = 0
+    narrow, used = np.empty(2 * BLOCK, np.int16), 0
     for b in range(len(blocks)):
         start, size = blocks[b, 0], blocks[b, 1]
         if steps[b] == 0:
@@ -128,9 +128,15 @@ def estimate(
         source, out = differences[used : used + size], gap[start : start + size]
         if rotated:
             draw(derive(seed, b), words[:size])
+            total = np.int32(0)
             for i in range(size):
-                scratch[i] = source[i]
-            unrotate(scratch, words, gain * steps[b], out)
+                narrow[i], total = source[i], np.add(total, np.abs(np.int32(source[i])))
+            if total < 1 << 15:  # No sum can overflow, and 16-bit integers give the same result sooner.
+                unrotate(narrow, words, gain * steps[b], out)
+            else:
+                for i in range(size):
+                    scratch[i] = source[i]
+                unrotate(scratch, words, gain * steps[b], out)
         else:
             for i in range(size):
                 out[i] = source[i] * (gain * steps[b])

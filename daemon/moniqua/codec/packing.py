@@ -55,7 +55,7 @@ def _digits(bits: int) -> Array:
 
 
 def pack_differences(differences: Array, bits: int) -> bytes:
-    """Several to a byte, then Huffman coded, since most are near zero."""
+    """Put several in a byte and compress that. Unlike `huffman`, this adapts to any distribution."""
     count = len(_digits(bits))
     digits = np.zeros((count, -(-differences.size // count)), U8)
     np.add(differences.view(U8), U8(reach(bits)), out=digits.reshape(-1)[: differences.size])

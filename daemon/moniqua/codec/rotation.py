@@ -11,22 +11,22 @@ from moniqua.codec.generator import flip
 
 
 @kernel
-def _two_stages(source: Floats, target: Floats) -> None:
+def _two_stages(source: Array, target: Array) -> None:
     # Every stage reads and writes the same positions, so short strides vectorize as well as long ones.
     quarter = source.size // 4
     first, second = source[:quarter], source[quarter : 2 * quarter]
     third, fourth = source[2 * quarter : 3 * quarter], source[3 * quarter :]
     for i in range(quarter):
-        a, b = first[i] + third[i], second[i] + fourth[i]
-        c, d = first[i] - third[i], second[i] - fourth[i]
-        target[4 * i] = a + b
-        target[4 * i + 1] = a - b
-        target[4 * i + 2] = c + d
-        target[4 * i + 3] = c - d
+        a, b = np.add(first[i], third[i]), np.add(second[i], fourth[i])
+        c, d = np.subtract(first[i], third[i]), np.subtract(second[i], fourth[i])
+        target[4 * i] = np.add(a, b)
+        target[4 * i + 1] = np.subtract(a, b)
+        target[4 * i + 2] = np.add(c, d)
+        target[4 * i + 3] = np.subtract(c, d)
 
 
 @kernel
-def _one_stage(source: Floats, target: Floats) -> None:
+def _one_stage(source: Array, target: Array) -> None:
     half = source.size // 2
     first, second = source[:half], source[half:]
     for i in range(half):
@@ -35,7 +35,7 @@ def _one_stage(source: Floats, target: Floats) -> None:
 
 
 @kernel
-def _hadamard(block: Floats, spare: Floats) -> Floats:
+def _hadamard(block: Array, spare: Array) -> Array:
     """The unscaled transform. Overwrites both arrays, and returns the one that holds the result."""
     left = block.size
     while left > 1:
@@ -57,8 +57,8 @@ def rotate(values: Floats, words: Array, scratch: Floats) -> Floats:
 
 
 @kernel
-def unrotate(scratch: Floats, words: Array, scale: float, out: Floats) -> None:
-    """Undo `rotate` on the block at the start of `scratch`, and scale the result."""
+def unrotate(scratch: Array, words: Array, scale: float, out: Floats) -> None:
+    """Undo `rotate` on the block at the start of `scratch`, which may hold integers, and scale the result."""
     size = out.size
     block = _hadamard(scratch[:size], scratch[size : 2 * size])
     flip(block, words, np.float32(scale / np.sqrt(size)), out)

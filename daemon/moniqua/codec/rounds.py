@@ -69,8 +69,13 @@ class Side:
     def _no_gap(self) -> Floats:
         return np.zeros(self._round.values.size, np.float32)
 
-    def _gap(self, differences: Array, steps: Floats, opener_exact: Floats, server_exact: Floats) -> Floats:
-        gap, scheme = self._no_gap(), self._round.scheme
+    def _gap(
+        self, differences: Array, steps: Floats, opener_exact: Floats, server_exact: Floats, gap: Floats
+    ) -> Floats:
+        """Fill and return `gap`, whatever it held."""
+        if not steps.all():
+            gap.fill(0)
+        scheme = self._round.scheme
         gain = scheme.gain(self._round.bits)
         lattice.estimate(differences, self._blocks, self._seed, steps, gain, scheme.rotate, gap)
         with np.errstate(over="ignore"):  # whoever applies a gap checks its size first

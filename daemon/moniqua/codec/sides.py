@@ -7,10 +7,9 @@ opposite moves leave their sum unchanged even where a value wrapped. Only the na
 import numpy as np
 
 from moniqua._util.arrays import Floats
-from moniqua.codec import lattice
+from moniqua.codec import huffman, lattice
 from moniqua.codec.fixed import FixedOpener, FixedServer
 from moniqua.codec.naive import NaiveOpener, NaiveServer
-from moniqua.codec.packing import pack_differences, unpack_differences
 from moniqua.codec.rounds import WIRE_FLOAT, OpeningSide, Round, ServingSide, Side, read_floats, write_floats
 from moniqua.errors import PeerError
 
@@ -49,8 +48,8 @@ class Opener(Side):
         if (steps < 0).any() or packed.size * 8 != self._coded_size(steps) * bits:
             raise PeerError("sent codes that do not match their steps")
         differences = lattice.decode(self._rotated, self._blocks, self._seed, steps, packed, bits)
-        reply = b"" if self._round.one_way else pack_differences(differences, bits)
-        return self._gap(differences, steps, self._exact, floats[count:]), reply
+        reply = b"" if self._round.one_way else huffman.encode(differences, bits)
+        return self._gap(differences, steps, self._exact, floats[count:], self._rotated), reply
 
 
 class Server(Side):
@@ -71,5 +70,11 @@ class Server(Side):
     def finish(self, reply: bytes) -> Floats:
         if self._round.one_way:
             return self._no_gap()
-        differences = unpack_differences(reply, self._round.bits, self._coded_size(self._steps))
-        return self._gap(differences, self._steps, self._their_exact, self._exact)
+        differences = huffman.decode(reply, self._round.bits, self._coded_size(self._steps))
+        return self._gap(
+            differences,
+            self._steps,
+            self._their_exact,
+            self._exact,
+            np.empty(self._round.values.size, np.float32),
+        )
