@@ -8,7 +8,7 @@ from architectures import batch
 from torch.nn.functional import cross_entropy
 
 from moniqua._util.arrays import Batch
-from moniqua.autodiff import PORTABLE, differentiate, parameters, write_back
+from moniqua.autodiff import FROZEN, PORTABLE, differentiate, parameters, write_back
 from moniqua.training.losses import OBJECTIVES
 from moniqua.training.runtime import open_session, session_options
 from moniqua.training.settings import TrainingSettings
@@ -39,6 +39,7 @@ def moniqua_gradients(model, x, y, forms=PORTABLE):
     step = differentiate(model, objective.build, forms=forms)
     feeds = {name: array.astype(np.float32) for name, array in objective.feed(y.numpy()).items()}
     feeds |= {step.seed: np.array(0)} if step.seed else {}
+    feeds |= {FROZEN: np.zeros((), np.float32)} if step.norms else {}
     results = run(step.model, {"x": x.numpy()} | feeds | found.trained | found.statistics)
     return {name: results[output] for name, output in step.gradients.items()}
 

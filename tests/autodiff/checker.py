@@ -11,7 +11,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from moniqua.autodiff import PORTABLE, Builder, differentiate, parameters
+from moniqua.autodiff import FROZEN, PORTABLE, Builder, differentiate, parameters
 from moniqua.autodiff.backward import backpropagate
 from moniqua.autodiff.forward import Forward
 from moniqua.autodiff.node import Node
@@ -71,7 +71,7 @@ def node_model(op, *inputs, outputs=1, opset=21, **attributes):
     return make_model([node], feeds, constants, results, opset), feeds, list(feeds)
 
 
-def step_on(model, feeds, freeze=(), seed=0, **options):
+def step_on(model, feeds, freeze=(), seed=0, frozen=False, **options):
     """Run one step whose loss is half the sum of the squared outputs."""
 
     def loss(b, y):
@@ -79,6 +79,7 @@ def step_on(model, feeds, freeze=(), seed=0, **options):
 
     graph, found = differentiate(model, loss, freeze, **options), parameters(model, freeze)
     feeds = feeds | found.trained | found.statistics | ({graph.seed: np.array(seed)} if graph.seed else {})
+    feeds |= {FROZEN: np.array(frozen, np.float32)} if graph.norms else {}
     results = dict(
         zip((value.name for value in graph.model.graph.output), run(graph.model, feeds), strict=True)
     )

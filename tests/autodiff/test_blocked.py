@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from autodiff.checker import check_gradient, gradients, make_model, node_model, step_on
-from moniqua.autodiff import Forms
+from autodiff.checker import check_gradient, gradients, make_model, node_model, run, step_on
+from moniqua.autodiff import Forms, parameters, write_back
 from moniqua.training import builtin
 from moniqua.training.selection import nchwc_block
 
@@ -61,6 +61,21 @@ def test_layers_between_convolutions(training):
     portable, blocked = (gradients(model, feeds, list(feeds), weights, forms) for forms in (Forms(), fast(2)))
     for found, expected in zip(blocked[0] + blocked[1], portable[0] + portable[1], strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_batch_norms_that_freeze_in_training_have_the_gradients_of_inference_mode(blocked):
+    rng, model = np.random.default_rng(0), builtin.build("resnet20", (3, 8, 8), 4, seed=0)
+    statistics = parameters(model).statistics
+    model = write_back(model, {name: rng.uniform(0.2, 1, s.shape) for name, s in statistics.items()})
+    x, forms = {"x": rng.standard_normal((4, 3, 8, 8), np.float32)}, fast(4) if blocked else Forms()
+    switched, fixed = step_on(model, x, frozen=True, forms=forms), step_on(model, x, freeze=["*running*"])
+    assert switched.loss == pytest.approx((run(model, x)[0] ** 2).sum() / 2, rel=1e-4)
+    assert switched.gradients.keys() == fixed.gradients.keys() and not fixed.statistics
+    for tensor, expected in fixed.gradients.items():
+        assert np.linalg.norm(switched.gradients[tensor] - expected) <= 1e-3 * np.linalg.norm(expected), (
+            tensor
+        )
 
 
 @pytest.mark.parametrize(("name", "sample"), [("cnn", (1, 12, 12)), ("resnet20", (3, 8, 8))])

@@ -75,8 +75,8 @@ def pretend(monkeypatch, draw_batch):
                 super().bind(weights, out)
                 self.out = out
 
-            def run(self, feed, seed):
-                loss = super().run(feed, seed)
+            def run(self, *arguments):
+                loss = super().run(*arguments)
                 self.out[-3:] *= fault if self.provider is gpu else 1
                 return loss
 

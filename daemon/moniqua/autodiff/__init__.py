@@ -3,15 +3,18 @@
 from moniqua.autodiff import rules as rules
 from moniqua.autodiff.analysis import Blocker, Parameters, parameters
 from moniqua.autodiff.builder import PORTABLE, Builder, Forms
+from moniqua.autodiff.forward import FROZEN, Norm
 from moniqua.autodiff.repair import write_back
 from moniqua.autodiff.step import Loss, StepGraph, differentiate, final_activation
 
 __all__ = [
+    "FROZEN",
     "PORTABLE",
     "Blocker",
     "Builder",
     "Forms",
     "Loss",
+    "Norm",
     "Parameters",
     "StepGraph",
     "differentiate",

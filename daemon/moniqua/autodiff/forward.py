@@ -1,7 +1,9 @@
 """The forward pass of a training step."""
 
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 from onnx import helper, numpy_helper
 
 from moniqua.autodiff import blocked
@@ -14,6 +16,16 @@ from moniqua.autodiff.rules.normalization import normalize_batch, normalize_by_s
 from moniqua.autodiff.standard import constant_in, definition
 from moniqua.autodiff.table import DEFINED, LOWERINGS, results, sources
 
+FROZEN = "moniqua/frozen"
+
+
+class Norm(NamedTuple):
+    """A BatchNorm layer that keeps running statistics."""
+
+    mean: str
+    variance: str
+    momentum: float  # the share of the old statistics that a step keeps
+
 
 class Forward:
     """Copies a model's nodes into a Builder, in training mode and in operators that have gradient rules."""
@@ -21,6 +33,7 @@ class Forward:
     def __init__(self, b: Builder, trained: Iterable[str], statistics: Collection[str] = ()) -> None:
         self.b = b
         self.statistics = {name: name for name in statistics}  # the name of each one's latest value
+        self.norms: dict[str, Norm] = {}  # by the name of the running mean
         self._varying = set(trained)
         self._renamed: dict[str, str] = {}
         self._dropouts = 0
@@ -84,8 +97,10 @@ class Forward:
     def _batch_norm(self, node: Node, varies: bool) -> Sequence[str] | None:
         x, (mean, variance) = node.inputs[0], node.inputs[3:]
         if mean in self.statistics:
+            self.norms[mean] = Norm(mean, variance, node.get("momentum", 0.9))
+            frozen = self.b.input(FROZEN, np.float32, [])
             output, self.statistics[mean], self.statistics[variance] = normalize_batch(
-                channels_of(self.b, x), node, self.statistics[mean], self.statistics[variance]
+                channels_of(self.b, x), node, self.statistics[mean], self.statistics[variance], frozen
             )
             return [output]
         if node.get("training_mode"):  # This layer keeps no running statistics.

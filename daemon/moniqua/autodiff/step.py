@@ -10,7 +10,7 @@ from onnx import ModelProto, helper, numpy_helper
 from moniqua.autodiff.analysis import Parameters, analyse
 from moniqua.autodiff.backward import backpropagate
 from moniqua.autodiff.builder import PORTABLE, Builder, Forms, Unsupported
-from moniqua.autodiff.forward import Forward
+from moniqua.autodiff.forward import Forward, Norm
 from moniqua.autodiff.node import Node, needed
 from moniqua.autodiff.provenance import HOW_TO_EXPORT
 from moniqua.autodiff.rebatch import unbake
@@ -36,6 +36,8 @@ class StepGraph:
     loss: str
     gradients: dict[str, str]  # for each trained tensor, the output that holds its gradient
     statistics: dict[str, str]  # for each running statistic, the output that holds its next value
+    # If there are any, the model takes the float scalar `FROZEN`, which is 1 for inference mode or else 0.
+    norms: list[Norm]
     # With `Forms.sparse_tables`, the caller completes an embedding table's gradient. Each entry names the
     # table, an output that holds row numbers, and an output that holds what to add to those rows.
     lookups: list[tuple[str, str, str]]
@@ -113,6 +115,7 @@ def _build(b: Builder, model: ModelProto, found: Parameters, loss: Loss, strip: 
         next(names),
         {name: next(names) for name in found.trained},
         {name: next(names) for name in forward.statistics},
+        list(forward.norms.values()),
         [(table, next(names), next(names)) for table, _, _ in b.lookups],
         SEED if SEED in b.inputs else None,
     )

@@ -8,7 +8,7 @@ from onnx import helper
 
 from moniqua._util.arrays import Array, Floats, Layout
 from moniqua._util.jit import kernel
-from moniqua.autodiff import StepGraph
+from moniqua.autodiff import FROZEN, StepGraph
 from moniqua.training.denormals import FlushedDenormals
 from moniqua.training.products import UNDOING_OPTIMIZER
 from moniqua.training.runtime import CPU, Provider, open_session, session_options
@@ -18,7 +18,7 @@ class Step:
     """After `bind`, each `run` reads the weights and fills `out`: gradients, then changes of statistics."""
 
     def __init__(self, graph: StepGraph, layout: Layout, provider: Provider, threads: int | None) -> None:
-        self.provider = provider
+        self.provider, self.norms = provider, graph.norms
         options = session_options(threads)
         options.add_session_config_entry("session.set_denormal_as_zero", "1")
         with FlushedDenormals():  # That option changes this thread's flags, and leaving restores them.
@@ -40,23 +40,25 @@ class Step:
     def bind(self, weights: Floats, out: Floats) -> None:
         # Gossip may move a statistic during the step, so its change is measured from a private copy.
         self._statistics, self._changes = weights[self._trained :], out[self._trained :]
-        self._before = self._statistics.copy()
+        self.read = self._statistics.copy()  # the statistics as the last run read them
         for tensor in self._layout:
             start = tensor.offset - self._trained
-            source = tensor.view(weights) if tensor.trained else self._before[start : start + tensor.size]
+            source = tensor.view(weights) if tensor.trained else self.read[start : start + tensor.size]
             self._bind_input(tensor.name, source.reshape(tensor.shape))
             result = ort.OrtValue.ortvalue_from_numpy(tensor.view(out))
             self._binding.bind_ortvalue_output(self._outputs[tensor.name], result)
         self._results = {tensor.name: tensor.view(out) for tensor in self._layout}
 
-    def run(self, feed: Mapping[str, Array], seed: int) -> float:
+    def run(self, feed: Mapping[str, Array], seed: int, frozen: bool = False) -> float:
         """The loss on `feed`, which holds the model's inputs and the objective's."""
         for name, array in feed.items():
             self._stage(name, array)
         if self._seed_name:
             self._stage(self._seed_name, np.array(seed))
-        if self._before.size:
-            self._before[...] = self._statistics
+        if self.norms:
+            self._stage(FROZEN, np.array(frozen))
+        if self.read.size:
+            self.read[...] = self._statistics
         if self.provider is not CPU:  # binding is what copies an input to a device
             for name, value in self._inputs.items():
                 self._binding.bind_ortvalue_input(name, value)
@@ -70,8 +72,8 @@ class Step:
                 self._add_lookups()
         if self.provider is not CPU:
             self._binding.synchronize_outputs()
-        if self._before.size:
-            self._changes -= self._before
+        if self.read.size:
+            self._changes -= self.read
         return float(self._loss)
 
     def _add_lookups(self) -> None:

@@ -10,6 +10,7 @@ from onnx import ModelProto
 from moniqua._util import memory
 from moniqua._util.arrays import Array, Batch, aligned_zeros
 from moniqua.autodiff import Forms, StepGraph, differentiate
+from moniqua.training.batchnorm import RunningStatistics
 from moniqua.training.inference import Predictor
 from moniqua.training.losses import OBJECTIVES, declared_output
 from moniqua.training.optimizers import Optimizer, length
@@ -53,13 +54,15 @@ class Trainer:
         self._class_weights = class_weights
         self._seed = int(np.random.default_rng(seed).integers(_SEEDS))
         trained = sum(tensor.size for tensor in self.layout if tensor.trained)
-        self._out = aligned_zeros(self.weights.size)
+        self.outputs = aligned_zeros(self.weights.size)
         self._trained, self._statistics = np.split(self.weights, [trained])
-        self.gradients, self._changes = np.split(self._out, [trained])
+        self.gradients, self._changes = np.split(self.outputs, [trained])
         self.optimizer = Optimizer(settings, trained)
         self._norm = nan  # of a gradient that is finite and not yet applied
         self._step: Step | None = None
         self._shapes: list[tuple[int, ...]] = []
+        self._initial_statistics = self._statistics.copy()
+        self._batchnorm: RunningStatistics | None = None
 
     def prepare(self, batch: Batch) -> None:
         """Get ready for batches of samples like these. A batch that is not finite is passed over."""
@@ -81,13 +84,16 @@ class Trainer:
             return nan
         feed = batch.inputs | self._objective.feed(batch.targets)
         self._seed += 1
+        batchnorm, size = self._batchnorm, len(batch.targets)
         try:
-            loss = self._step.run(feed, self._seed)
+            loss = self._step.run(feed, self._seed, batchnorm is not None and batchnorm.frozen(progress))
         except Exception as error:  # the runtime's errors share no base class
             raise misfit(batch.inputs, error) from None
         norm = length(self.gradients)
         if not isfinite(loss + norm + (length(self._changes) if self._changes.size else 0)):
             return nan
+        if batchnorm and not batchnorm.correct(self._step.read, self._changes, size, progress):
+            return self.gradient(batch, progress)
         self._norm = norm
         return loss
 
@@ -126,8 +132,10 @@ class Trainer:
         size = len(batch.targets)
         selection = Selection(graph, self.layout, self.weights, feed, size, self._threads, self._repeatable)
         choice = selection.choose(self._accelerators, self._required)
-        choice.step.bind(self.weights, self._out)
+        choice.step.bind(self.weights, self.outputs)
         self._objective = objective
+        if choice.step.norms and not self._batchnorm:
+            self._batchnorm = RunningStatistics(choice.step.norms, self.layout, self._initial_statistics)
         self.provider, self.transfer_share = choice.step.provider.name, choice.transfer_share
         self.warnings += [warning for warning in choice.warnings if warning not in self.warnings]
         return choice.step

@@ -3,7 +3,7 @@
 import numpy as np
 
 from moniqua.autodiff.backward import unbroadcast
-from moniqua.autodiff.builder import Builder
+from moniqua.autodiff.builder import Builder, Operand
 from moniqua.autodiff.node import Node
 from moniqua.autodiff.table import Gradients, lowering, rule
 
@@ -37,18 +37,30 @@ class Channels:
         return b.same_shape(b.add(y, plus) if plus else y, x)
 
 
-def normalize_batch(channels: Channels, node: Node, old_mean: str, old_variance: str) -> tuple[str, str, str]:
-    """BatchNorm in training mode: its output, and the next running mean and variance."""
+def normalize_batch(
+    channels: Channels, node: Node, old_mean: str, old_variance: str, frozen: Operand = 0.0
+) -> tuple[str, str, str]:
+    """BatchNorm in training: its output, and the next running mean and variance.
+
+    If the scalar `frozen` is 1 and not 0, the output and its gradients are those of inference mode.
+    """
     b, x, (scale, bias) = channels.b, channels.x, node.inputs[1:3]
+    live = b.sub(1.0, frozen)
+
+    def choose(of_batch: str, running: str) -> str:
+        return b.add(b.mul(of_batch, live), b.mul(running, frozen))
+
     mean = b.div(channels.sum(x), channels.count)
     centred = channels.affine(x, shift=b.op("Neg", mean))  # E[x^2] - mean^2 would cancel in float32.
     squares = channels.dot(centred, centred)
-    inverse = inverse_deviation(b, node, b.div(squares, channels.count))
-    gain = b.mul(scale, inverse)
+    # Quantized averaging can push a small running variance below zero.
+    inverse = inverse_deviation(b, node, choose(b.div(squares, channels.count), b.op("Abs", node.inputs[4])))
+    gain, offset = b.mul(scale, inverse), b.mul(b.sub(mean, node.inputs[3]), frozen)
 
     def pullback(grad: str) -> Gradients:
-        to_bias, to_scale = channels.sum(grad), b.mul(channels.dot(grad, centred), inverse)
-        share = b.div(b.op("Neg", gain), channels.count)
+        to_bias = channels.sum(grad)
+        to_scale = b.mul(b.add(channels.dot(grad, centred), b.mul(to_bias, offset)), inverse)
+        share = b.div(b.mul(gain, b.op("Neg", live)), channels.count)
         by_statistics = channels.affine(
             centred, b.mul(b.mul(to_scale, inverse), share), b.mul(to_bias, share)
         )
@@ -57,7 +69,8 @@ def normalize_batch(channels: Channels, node: Node, old_mean: str, old_variance:
     def blend(old: str, new: str) -> str:
         return b.add(old, b.mul(b.sub(new, old), 1.0 - node.get("momentum", 0.9)))
 
-    output = b.with_gradient(channels.affine(centred, gain, bias), [x, scale, bias], pullback)
+    output = channels.affine(centred, gain, b.add(bias, b.mul(offset, gain)))
+    output = b.with_gradient(output, [x, scale, bias], pullback)
     unbiased = b.div(squares, b.op("Max", b.sub(channels.count, 1.0), 1.0))  # as PyTorch keeps it
     return channels.plain(output), blend(old_mean, mean), blend(old_variance, unbiased)
 
