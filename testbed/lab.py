@@ -23,8 +23,8 @@ from moniqua._util.files import write_atomically
 from moniqua.api.client import Client
 from moniqua.data.digits import write_digits
 from moniqua.errors import NotRunningError, UnreachableError
-from moniqua.gossip.exchange.rehearsal import rehearse
 from moniqua.gossip.membership.roster import read_records
+from moniqua.gossip.rehearsal import rehearse
 from moniqua.job.create import create_job
 from moniqua.status import NodeStatus, PeerStatus
 from moniqua.store.checkpoints import Checkpoints

@@ -9,14 +9,18 @@ from benchmarks.race.runs import MONIQUA
 from benchmarks.rivals.orders import WIRES, Recipe
 
 # Moniqua: [training] keys only. `steps` is the fleet's total.
+_SORTED: dict[str, object] = {
+    "steps": 600,
+    "learning_rate": 0.2,
+    "momentum": 0.85,
+    "clip_norm": 1,
+    "warmup": 0.1,
+}
 OURS: dict[str, dict[str, object]] = {
-    HEADLINE: {"steps": 2200, "learning_rate": 0.07},
-    "16-nodes": {"steps": 1600},
-    "even": {"steps": 1750},
-    "100mbit": {"steps": 1800, "learning_rate": 0.07},
-    "unshaped": {"steps": 1800, "learning_rate": 0.07},
-    "1mbit": {"steps": 3600, "learning_rate": 0.07},
-    "50ms": {"steps": 3200, "learning_rate": 0.07},
+    HEADLINE: _SORTED,
+    "16-nodes": {"steps": 1600, "learning_rate": 0.25, "momentum": 0.8, "clip_norm": 1, "warmup": 0.1},
+    "even": {"steps": 1500},
+    **dict.fromkeys(("100mbit", "unshaped", "1mbit", "50ms"), _SORTED),
 }
 OURS[SLOW_NODE] = OURS[HEADLINE]
 

@@ -16,7 +16,7 @@ from moniqua._util.files import write_atomically
 from moniqua._util.text import parse_rate
 from moniqua.data import Dataset, Shard
 from moniqua.errors import MoniquaError
-from moniqua.gossip.exchange.rehearsal import rehearse
+from moniqua.gossip.rehearsal import rehearse
 from moniqua.job.evaluation import evaluate
 from moniqua.job.job import MODEL_FILE, SETTINGS_FILE, TOKEN_FILE, Job
 from moniqua.status import NodeStatus

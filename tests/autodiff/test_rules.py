@@ -80,10 +80,11 @@ OTHERS = [
 @pytest.mark.parametrize("open_axes", [(), (0, 2, 3)], ids=["fixed", "open"])
 @pytest.mark.parametrize(("model", "feeds", "wanted"), SLIDING)
 def test_images_of_any_size(model, feeds, wanted, open_axes):
+    # the reference lacks some of their forms
     linear = model.graph.node[0].op_type in (
         "Pad",
         "ConvTranspose",
-    )  # the reference lacks some of their forms
+    )
     check_gradient(model, feeds, wanted, open_axes=open_axes, **(BY_RUNTIME if linear else {}))
 
 

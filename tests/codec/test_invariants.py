@@ -11,8 +11,8 @@ from moniqua.codec.cut import Piece, cut
 from moniqua.codec.rounds import Round
 from moniqua.codec.sides import Opener, Server
 from moniqua.gossip.exchange.exchange import Exchange
-from moniqua.gossip.exchange.rehearsal import run_exchange
 from moniqua.gossip.exchange.transfers import FLOAT32_BITS, LANES, MIN_WINDOW, Transfer
+from moniqua.gossip.rehearsal import run_exchange
 from moniqua.gossip.weights import Weights
 from moniqua.training.optimizers import Optimizer
 from moniqua.training.settings import TrainingSettings

@@ -152,6 +152,17 @@ class Network(network.Network):
         mean = weights.mean(axis=0)
         return np.linalg.norm(weights - mean, axis=1).max() / np.linalg.norm(mean - self.first)
 
+    def one_model(self, nodes=None):
+        return len({node.parts.weights.common.tobytes() for node in nodes or self.living}) == 1
+
+    def error(self):
+        """The first node's distance from the optimum of all samples, as a share of that at the start."""
+        nodes = self.living
+        best = np.average(
+            [node.optimum for node in nodes], axis=0, weights=[node.setup.samples for node in nodes]
+        )
+        return np.linalg.norm(nodes[0].parts.weights.common - best) / np.linalg.norm(self.first - best)
+
     def hops(self):
         """From the first living node to each one that it can reach."""
         names = {node.name for node in self.living}

@@ -8,6 +8,8 @@ from moniqua.gossip.mixing.policy import TOLERANCE
 from moniqua.gossip.phases import Phase
 from moniqua.v1.peer_pb2 import Frame
 
+LARGE = (300, 256)  # A smaller model is not rounded to a lattice.
+
 
 def finished(size=3, **settings):
     net = Network(total=90, **settings)
@@ -17,56 +19,97 @@ def finished(size=3, **settings):
     return net, nodes
 
 
-def disturb(node):
-    """Restart it with weights that have drifted."""
-    node.weights[:] += node.noise.standard_normal(node.weights.size, np.float32)
-    node.save()
-    node.kill()
-    node.start()
+def disturb(node, size=1):
+    """Restart it with weights that have drifted, from a checkpoint just before the end."""
+    node.weights[:] += size * node.noise.standard_normal(node.weights.size, np.float32)
+    node.parts.lifecycle.finished = False
+    node.restart()
 
 
-def test_settling_keeps_the_average_and_takes_no_steps():
-    net = Network(total=90)
+def test_settling_in_pairs_keeps_the_average_and_takes_no_steps():
+    net = Network(total=90, group=2)
     nodes = net.fleet(4)
     net.reach(90)
     net.wait(lambda: not any(node.exchanging for node in nodes))
     mean, taken = np.mean([node.weights for node in nodes], axis=0), [node.taken for node in nodes]
-    net.finish()
+    net.wait(lambda: all(node.phase is Phase.AGREED for node in nodes))
     np.testing.assert_allclose(np.mean([node.weights for node in nodes], axis=0), mean, atol=1e-5)
-    assert [node.taken for node in nodes] == taken and net.spread() < TOLERANCE
-
-
-def test_nobody_is_done_while_a_distant_node_still_settles():
-    net = Network(total=90, topology="static", delay=0.05)
-    nodes = [net.add(f"n{i}", f"n{max(i - 1, 0)}").start() for i in range(4)]
-    net.wait(lambda: any(node.phase is Phase.DONE for node in nodes))
-    assert not any(node.phase in (Phase.JOINING, Phase.TRAINING) for node in nodes)
-    assert net.spread() < 2 * TOLERANCE
-
-
-def test_a_peer_that_disagrees_reopens_settling():
-    net, (first, _, last) = finished()
-    disturb(last)
-    net.wait(lambda: first.phase is Phase.SETTLING, within=5)
     net.finish()
-    assert net.spread() < TOLERANCE
+    assert [node.taken for node in nodes] == taken
+    assert np.linalg.norm(nodes[0].weights - mean) < TOLERANCE * np.linalg.norm(mean - net.first)
+
+
+@pytest.mark.parametrize("topology", ["random", "ring", "line", "hub"])
+@pytest.mark.parametrize("way", [{}, {"group": 2}, {"rank": 0}, {"algorithm": "d2"}], ids=str)
+def test_whoever_is_done_holds_the_same_bytes(way, topology):
+    net = Network(
+        total=90, min_nodes=6, topology={"line": "static", "hub": "random"}.get(topology, topology), **way
+    )
+    if topology == "hub":
+        net.add("n0", samples=0)
+    for i in range(1, 7):
+        net.add(f"n{i}", f"n{max(i - 1, 1) if topology != 'hub' else 0}", dial_only=topology == "hub")
+    nodes, results = net.start(), set()
+
+    def all_done():
+        results.update(node.weights.tobytes() for node in nodes if node.phase is Phase.DONE)
+        return all(node.phase is Phase.DONE for node in nodes)
+
+    net.wait(all_done, within=120)
+    assert len(results) == 1
+
+
+def test_a_group_ends_without_sending_its_weights():
+    net, nodes = finished(4, shape=LARGE)
+    assert net.one_model() and not any(node.sent["turn"] for node in nodes)
+
+
+@pytest.mark.parametrize(("drift", "bits"), [(0.002, 6), (0.02, 9), (1, 33)])
+def test_a_node_that_differs_gets_the_result_in_few_bits_and_does_not_change_it(drift, bits):
+    net, (first, second, last) = finished(shape=LARGE)
+    result = first.weights.copy()
+    disturb(last, drift)
+    net.finish()
+    assert all((node.weights == result).all() for node in net.living)
+    assert 0 < 8 * sum(node.sent["turn"] for node in (first, second, last)) < bits * result.size
+
+
+def test_a_newcomer_gets_the_result_from_a_fleet_that_has_restarted():
+    net, nodes = finished(shape=LARGE)
+    result = nodes[0].weights.copy()
+    for node in nodes:
+        node.restart()
+    late = net.add("late", "n0")
+    late.id = 1
+    late.start()
+    net.finish()
+    assert all((node.weights == result).all() for node in net.living)
+    assert 8 * sum(node.sent["turn"] for node in net.living) < 16 * result.size
+
+
+@pytest.mark.parametrize("way", [{}, {"group": 2}], ids=str)
+def test_the_job_ends_although_its_leader_freezes_at_the_last_moment(way):
+    net = Network(total=90, **way)
+    nodes = net.fleet(4)
+    net.reach(90)
+    min(nodes, key=lambda node: node.id).freeze()
+    net.finish()
+    assert net.one_model()
 
 
 def test_settling_ends_although_an_exchange_was_abandoned_half_way():
-    net, (_, last) = finished(2, rank=0)
-    dropped = []
+    net, dropped = Network(total=90, rank=0), []
 
     def tap(end, data):
-        if Frame.FromString(data).turn.differences and not dropped:
+        if end.host.phase is Phase.SETTLING and Frame.FromString(data).turn.differences and not dropped:
             dropped.append(data)
             return b""
         return data
 
     net.tap = tap
-    disturb(last)
-    net.wait(lambda: dropped)
+    net.fleet(2)
     net.finish()
-    assert net.spread() < TOLERANCE
+    assert dropped and net.one_model()
 
 
 def test_a_finished_node_that_restarts_alone_is_still_done():
@@ -104,4 +147,4 @@ def test_a_paused_node_mixes_and_ends_with_the_rest():
     net.reach(180)
     assert paused.exchanges > exchanges
     net.finish()
-    assert paused.taken == taken and net.spread() < TOLERANCE
+    assert paused.taken == taken and net.one_model()

@@ -7,7 +7,6 @@ import pytest
 from gossip.network import Network, address
 from moniqua.errors import Code
 from moniqua.gossip.membership.overlay import MAX_LINKS
-from moniqua.gossip.mixing.policy import TOLERANCE
 from moniqua.gossip.phases import Phase
 from moniqua.v1.control_pb2 import Action
 from moniqua.v1.peer_pb2 import Call, Frame, Refusal
@@ -23,7 +22,7 @@ def test_any_start_order_gives_one_model(order):
         net.run(5)
     net.finish()
     assert all(node.taken for node in nodes.values())
-    assert net.spread() < TOLERANCE
+    assert net.one_model()
 
 
 @pytest.mark.parametrize("settings", [{}, {"rank": 0}, {"codec": "float32"}, {"bits": 1}, {"every": 1}])
@@ -32,7 +31,7 @@ def test_all_start_at_once_from_one_list(settings):
     nodes = [net.add(name, *"abcd").start() for name in "abcd"]
     net.finish()
     net.run(1)
-    assert net.spread() < TOLERANCE
+    assert net.one_model()
     for node in nodes:
         assert sorted(link.peer.name for link in node.links) == sorted(set("abcd") - {node.name})
         assert node.census.fleet_steps == sum(other.taken for other in nodes) < 1.1 * net.total
@@ -72,7 +71,7 @@ def test_the_first_node_is_not_special():
     first.leave()
     late = net.add("late", "n3").start()
     net.finish()
-    assert late.taken and net.spread() < TOLERANCE
+    assert late.taken and net.one_model()
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -87,7 +86,7 @@ def test_two_nodes_that_dial_each_other_at_once_keep_one_link(seed):
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_of_two_invitations_that_cross_one_goes_ahead(rank):
-    net = Network(total=10**6, step=10**6, rank=rank, every=1)
+    net = Network(total=10**6, step=10**6, group=2, rank=rank, every=1)
     nodes = net.fleet(2)
     net.run(2)
     refusals = []
@@ -142,7 +141,7 @@ def test_nodes_that_only_dial_train_through_a_relay_and_take_its_calls():
     assert call(2, Action.RESUME) == ["a", "b", "c", "relay"]
     net.finish()
     assert not relay.taken and min(node.taken for node in nodes) > 50
-    assert net.spread() < 2 * TOLERANCE
+    assert net.one_model()
 
 
 def test_a_crowded_node_keeps_neighbours_that_have_nobody_else():
@@ -170,7 +169,7 @@ def test_a_ring_forms_and_closes_over_a_dead_node():
     net.wait(is_ring, within=15)
     net.finish()
     net.run(10)
-    assert is_ring() and net.spread() < 2 * TOLERANCE
+    assert is_ring() and net.one_model()
 
 
 def test_static_links_only_what_was_listed():
@@ -181,7 +180,7 @@ def test_static_links_only_what_was_listed():
     net.finish()
     net.run(10)
     assert [node.neighbours for node in nodes] == [{"b"}, {"a", "c"}, {"b", "d"}, {"c"}]
-    assert net.spread() < 2 * TOLERANCE
+    assert net.one_model()
 
 
 def test_links_are_bounded_and_come_to_rest():

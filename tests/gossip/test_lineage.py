@@ -60,7 +60,7 @@ def test_a_joiner_whose_donor_dies_finds_another(half_way):
     assert joiner.rollbacks == half_way  # untouched weights need no rollback
     assert (joiner.weights == net.first).all()
     net.finish(within=15)
-    assert joiner.census.fleet_steps == fleet[2].census.fleet_steps and net.spread() < TOLERANCE
+    assert joiner.census.fleet_steps == fleet[2].census.fleet_steps and net.one_model()
 
 
 def test_a_failed_node_gives_its_weights_and_holds_nobody_up():
@@ -128,7 +128,7 @@ def test_a_cloned_id_is_replaced(peer):
     net.finish()
     assert clone.census.fleet_steps <= sum(node.taken for node in net.living)
     net.wait(net.connected, within=5)  # a new id closes a node's links
-    assert net.spread() < TOLERANCE
+    assert net.one_model()
 
 
 def split_fleet(seed, total, **settings):
@@ -139,12 +139,14 @@ def split_fleet(seed, total, **settings):
     return net, nodes[:3], nodes[3:]
 
 
-def test_halves_of_a_short_split_average_and_keep_all_their_steps():
-    net, larger, smaller = split_fleet(0, total=4000)
+@pytest.mark.parametrize("group", ["auto", 2])
+def test_halves_of_a_short_split_merge_and_keep_all_their_steps(group):
+    net, larger, smaller = split_fleet(0, total=4000, group=group)
     net.run(14)
     assert not net.connected()
     net.heal()
     net.wait(net.connected, within=15)
+    net.run(2)
     pause(net, net.living)
     assert not any(node.adoptions for node in net.living)
     assert smaller[0].census.fleet_steps == sum(node.taken for node in larger + smaller)
@@ -160,7 +162,7 @@ def test_after_a_long_split_the_half_with_fewer_steps_adopts(topology):
     net.finish()
     assert not any(node.adoptions for node in larger)
     assert all(node.adoptions for node in smaller)
-    assert net.spread() < 2 * TOLERANCE
+    assert net.one_model()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -173,7 +175,7 @@ def test_halves_that_both_finished_end_with_the_model_of_one(seed):
     net.finish()
     mean = np.mean([node.weights for node in net.living], axis=0)
     assert min(distance(mean, model) for model in models) < 0.3 * distance(*models)
-    assert net.spread() < TOLERANCE
+    assert net.one_model()
     assert all(node.census.fleet_steps < 1.1 * net.total for node in net.living)
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from gossip.network import Network
-from moniqua.gossip.mixing.policy import TOLERANCE
 from moniqua.gossip.phases import Phase
 
 YEAR = 365 * 86400.0
@@ -45,7 +44,7 @@ def test_no_live_peer_is_dropped(conditions):
     nodes = net.fleet(3)
     net.finish(within=600)
     assert not any(node.lost or node.adoptions for node in nodes)
-    assert all(node.taken for node in nodes) and net.spread() < TOLERANCE
+    assert all(node.taken for node in nodes) and net.one_model()
 
 
 def test_clocks_may_be_years_apart():
@@ -60,7 +59,7 @@ def test_clocks_may_be_years_apart():
 
 @pytest.mark.parametrize("fault", ["frozen", "unplugged", "killed"])
 def test_a_peer_lost_mid_exchange_is_marked_down_and_the_job_finishes(fault):
-    net = Network(total=620)
+    net = Network(total=620, group=2)
     *others, victim = net.fleet(4)
     net.reach(80)
     net.wait(lambda: victim.exchanging)
@@ -75,7 +74,7 @@ def test_a_peer_lost_mid_exchange_is_marked_down_and_the_job_finishes(fault):
     assert all(victim.id not in node.census.alive_ids for node in others)
     assert sum(node.taken for node in others) - taken >= 0.9 * 3 * (net.now - began) / net.step
     net.wait(lambda: all(node.phase is Phase.DONE for node in others), within=15)
-    assert net.spread(others) < TOLERANCE
+    assert net.one_model(others)
 
 
 def test_a_node_that_was_asleep_does_not_blame_its_peers():
@@ -92,13 +91,14 @@ def test_a_node_that_was_asleep_does_not_blame_its_peers():
     assert links_of(net) == links
 
 
-def test_a_lone_node_holds_until_a_peer_is_back():
-    net = Network(total=1000)
+@pytest.mark.parametrize("group", ["auto", 2])
+def test_a_lone_node_holds_until_a_peer_is_back(group):
+    net = Network(total=1000, group=group)
     lone, other = net.fleet(2)
     net.reach(50)
     other.save()
     other.frozen = True
-    taken, patience = lone.taken, lone.strategy.policy.patience()
+    taken, patience = lone.taken, 6 if group == 2 else 1
     net.run(60)
     assert lone.taken - taken <= 2 * patience and lone.held
     other.kill()
@@ -126,9 +126,11 @@ def test_beats_keep_their_pace_on_a_long_round_trip():
     assert sent[1] < 1.5 * sent[0]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_fleet_outlasts_random_faults(seed):
-    net = Network(seed, total=500, loss=0.02, topology="ring" if seed % 4 == 3 else "random")
+    topology, group = "ring" if seed % 4 == 3 else "random", 2 if seed % 3 == 1 else "auto"
+    net = Network(seed, total=500, loss=0.02, topology=topology, group=group)
+    net.skew *= seed % 5 != 2
     names = [f"n{i}" for i in range(5)]
     nodes = [net.add(name, *names, dial_only=name == "n4").start() for name in names]
     for _ in range(25):
@@ -152,6 +154,6 @@ def test_a_fleet_outlasts_random_faults(seed):
         node.thaw() if node.up else node.start()
     net.heal()
     net.wait(lambda: all(node.phase is Phase.DONE for node in nodes) and net.connected(), within=120)
-    assert net.spread() < 2 * TOLERANCE and all(np.isfinite(node.weights).all() for node in nodes)
+    assert net.one_model() and all(np.isfinite(node.weights).all() for node in nodes)
     assert net.total <= nodes[0].census.fleet_steps <= sum(node.taken for node in nodes)
     assert all(node.census.id == node.id for node in nodes)

@@ -52,7 +52,7 @@ def test_every_node_takes_the_same_steps_and_exchanges(algorithm, total, every, 
     net.finish()
     assert [node.taken for node in nodes] == [steps] * 5
     assert all(node.census.fleet_steps == 5 * steps for node in nodes)
-    assert net.spread() < 0.02
+    assert net.one_model()
 
 
 @ALGORITHMS
@@ -93,7 +93,7 @@ def test_a_dead_neighbour_costs_a_timeout_and_not_the_job(algorithm, fault, topo
     net.reach(260, within=SILENCE + 10)
     net.finish(within=100)
     assert all(1000 <= node.census.fleet_steps < 1030 for node in rest)
-    assert net.spread() < 0.1
+    assert net.one_model()
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -142,7 +142,7 @@ def test_a_late_node_joins_the_ring_and_a_finished_job_extends(algorithm):
     nodes[1].census.extend_to(900, nodes[1].census.fleet_steps)
     net.reach(900)
     net.finish()
-    assert late.census.fleet_steps < 930 and net.spread() < 0.1
+    assert late.census.fleet_steps < 930 and net.one_model()
 
 
 def test_a_paused_fleet_is_silent_and_then_finishes():
@@ -179,7 +179,7 @@ def test_nodes_that_only_dial_out_meet_through_one_without_data(algorithm):
     nodes = [net.add(f"n{i}", "hub", dial_only=True) for i in range(4)]
     net.start()
     net.finish(within=120)
-    assert all(90 < node.taken < 110 for node in nodes) and net.spread() < 0.1
+    assert all(90 < node.taken < 110 for node in nodes) and net.one_model()
 
 
 def test_nodes_that_start_with_one_id_sort_it_out():
@@ -206,7 +206,7 @@ def test_a_ring_closes_around_nodes_that_have_failed(failed):
     for index in failed:
         nodes[index].fail()
     net.wait(lambda: all(node.phase is Phase.DONE for node in healthy), within=200)
-    assert net.spread(healthy) < 0.1
+    assert net.one_model(healthy)
 
 
 def line(size, **options):
@@ -260,7 +260,7 @@ def test_a_round_outside_the_limits_closes_the_link():
 def test_too_small_a_theta_warns_and_the_job_still_ends_in_agreement(algorithm):
     net, nodes = ring(3, algorithm, 90, theta=1e-4, rotate=False)
     net.finish()
-    assert all("gossip.theta" in node.warnings[0].text for node in nodes) and net.spread() < 0.1
+    assert all("gossip.theta" in node.warnings[0].text for node in nodes) and net.one_model()
     net, nodes = ring(3, algorithm, 90, theta=1, rotate=False)
     net.finish()
     assert not any(node.warnings for node in nodes)

@@ -14,7 +14,7 @@ TOTAL = 10_000
 
 class Case:
     def __init__(self, skewed=True, step=0.01, steps=100, rate=1e6, gap=0.0, **settings):
-        net = Network(total=TOTAL, step=10**6, shape=(256, 256), delay=0, **settings)
+        net = Network(total=TOTAL, step=10**6, shape=(256, 256), delay=0, group=2, **settings)
         self.node, _ = net.fleet(2)
         net.run(2)
         parts, (self.link,) = self.node.parts, self.node.links
@@ -43,6 +43,11 @@ def test_skew_sets_the_pace_the_patience_the_lookahead_and_the_bits(skewed, rule
     case = Case(skewed)
     policy, bits = case.policy, case.policy.pass_terms(case.link).bits
     assert (policy.skew, policy.pace(), policy.patience(), policy.lookahead(), bits) == rules
+
+
+@pytest.mark.parametrize(("skewed", "every", "pace"), [(False, 500, 500), (True, 500, 10), (True, 2, 2)])
+def test_a_fixed_pace_is_capped_on_skewed_data(skewed, every, pace):
+    assert Case(skewed, every=every).policy.pace() == pace
 
 
 def test_a_paused_node_does_not_look_ahead():

@@ -55,7 +55,7 @@ def test_a_node_whose_weights_turn_nan_rolls_back_and_ends_with_the_rest():
     with np.errstate(all="ignore"):
         net.finish(within=120)
     assert [node.rollbacks for node in (sick, *healthy)] == [1, 0, 0] and Code.ROLLED_BACK in codes(sick)
-    assert net.spread() < 0.15
+    assert net.one_model()
 
 
 def test_a_node_that_keeps_exploding_fails_with_its_last_good_weights():

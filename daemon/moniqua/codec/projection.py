@@ -38,8 +38,8 @@ def _add_four(target: Floats, matrix: Floats, weights: Floats, first: int) -> No
 
 
 @fast_kernel
-def project_rows(matrix: Floats, basis: Floats, out: Floats) -> None:
-    """out = basis @ matrix.T"""
+def project_rows(matrix: Floats, basis: Floats, out: Floats, start: int) -> None:
+    """Write basis @ matrix.T to the columns of `out` from `start` on."""
     for first in range(0, len(matrix), 4):
         a, b, c, d = _four_rows(matrix, first)
         for k in range(len(basis)):
@@ -52,16 +52,15 @@ def project_rows(matrix: Floats, basis: Floats, out: Floats) -> None:
                 s += d[j] * vector[j]
             sums = (p, q, r, s)
             for i in range(min(4, len(matrix) - first)):
-                out[k, first + i] = sums[i]
+                out[k, start + first + i] = sums[i]
 
 
 @fast_kernel
-def project_columns(matrix: Floats, basis: Floats, out: Floats) -> None:
-    """out = basis @ matrix"""
-    out[:] = 0
+def project_columns(matrix: Floats, basis: Floats, out: Floats, start: int) -> None:
+    """Add basis @ matrix to `out`, with the columns of `basis` from `start` on."""
     for first in range(0, len(matrix), 4):
         for k in range(len(basis)):
-            _add_four(out[k], matrix, basis[k], first)
+            _add_four(out[k], matrix, basis[k, start:], first)
 
 
 @fast_kernel

@@ -1,7 +1,7 @@
 """What the codecs share. In a round, an opener and a server both estimate the gap: server minus opener."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from moniqua.errors import PeerError
 WIRE_FLOAT = np.dtype("<f4")
 
 
+class Lattice(NamedTuple):
+    """Names the lattice of an exact copy."""
+
+    seed: int
+    step: float  # Each block's step is near this, within bounds that follow from the block's size.
+
+
 @dataclass(frozen=True)
 class Round:
     """One side's values, and the settings of the round, which are the same on both sides."""
@@ -24,6 +31,7 @@ class Round:
     negligible: float = 0.0  # A block is skipped if the root mean square of its gap is below this.
     one_way: bool = False  # only the opener learns the gap
     scheme: Scheme = field(default_factory=Scheme)
+    lattice: Lattice | None = None  # It makes the round an exact copy.
 
 
 class OpeningSide(Protocol):

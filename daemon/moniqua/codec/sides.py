@@ -8,6 +8,7 @@ import numpy as np
 
 from moniqua._util.arrays import Floats
 from moniqua.codec import huffman, lattice
+from moniqua.codec.exact import ExactOpener, ExactServer
 from moniqua.codec.fixed import FixedOpener, FixedServer
 from moniqua.codec.naive import NaiveOpener, NaiveServer
 from moniqua.codec.rounds import WIRE_FLOAT, OpeningSide, Round, ServingSide, Side, read_floats, write_floats
@@ -16,6 +17,8 @@ from moniqua.errors import PeerError
 
 def opener(round: Round, seed: int) -> OpeningSide:
     scheme = round.scheme
+    if round.lattice:
+        return ExactOpener(round, seed, round.lattice)
     if scheme.naive_step is not None:
         return NaiveOpener(round, seed, scheme.naive_step)
     return Opener(round, seed) if scheme.theta is None else FixedOpener(round, seed, scheme.theta)
@@ -23,6 +26,8 @@ def opener(round: Round, seed: int) -> OpeningSide:
 
 def server(round: Round, seed: int, probes: bytes) -> ServingSide:
     scheme = round.scheme
+    if round.lattice:
+        return ExactServer(round, seed, round.lattice, probes)
     if scheme.naive_step is not None:
         return NaiveServer(round, seed, scheme.naive_step, probes)
     if scheme.theta is not None:

@@ -9,8 +9,8 @@ from moniqua._util.arrays import Floats
 from moniqua.errors import Code, MoniquaError, PeerError, Problem
 from moniqua.gossip.checkpoint import Checkpoint, Metadata
 from moniqua.gossip.exchange.averaging import NeighbourAverage
-from moniqua.gossip.exchange.broker import Broker
-from moniqua.gossip.exchange.exchange import Exchange
+from moniqua.gossip.exchange.broker import MIXING, Broker
+from moniqua.gossip.exchange.exchange import ONE_WAY, Exchange
 from moniqua.gossip.lifecycle import Lifecycle
 from moniqua.gossip.link import Link, Links
 from moniqua.gossip.membership.beats import Beats
@@ -25,8 +25,9 @@ from moniqua.gossip.outputs import Answered, Averaged, Called, Dial, Event, Hang
 from moniqua.gossip.parts import Parts
 from moniqua.gossip.phases import Conditions, Phase
 from moniqua.gossip.recovery import Recovery, has_exploded
+from moniqua.gossip.sealing import Sealing
 from moniqua.gossip.settings import GossipSettings
-from moniqua.gossip.snapshot import Neighbour, Snapshot, UsualExchange
+from moniqua.gossip.snapshot import Neighbour, Snapshot
 from moniqua.gossip.steps import Permit, Step
 from moniqua.gossip.warnings import warnings
 from moniqua.gossip.weights import Weights
@@ -67,7 +68,7 @@ class Gossip:
             settings, seed, schedule, rng, weights, links, census, lifecycle, overlay, beats, broker
         )
         self.neighbours, self.strategy = Neighbours(identity, self.parts), strategy_for(self.parts)
-        self.permit = Permit()
+        self.permit, self._sealing = Permit(), Sealing(self.parts)
         self._job, self._calls, self._recovery = identity.job, Calls(links), Recovery()
         self._outputs: list[Traffic | Event] = []
         self._step = Step()  # This is the latest report from training.
@@ -76,7 +77,6 @@ class Gossip:
         self._restoring = self._leaving = False
         self._average: NeighbourAverage | None = None
         self._held_since: float | None = None
-        self._usual_exchange: UsualExchange | None = None
 
     # The transport calls these.
 
@@ -175,7 +175,7 @@ class Gossip:
                 "This node is still taking the fleet's weights. Try again soon, or ask another."
             )
         parts = self.parts
-        alone = own or parts.lifecycle.phase is Phase.DONE
+        alone = own or parts.lifecycle.phase is Phase.DONE or self.strategy.has_fleet_model
         # A node that has failed holds old weights, which must not count.
         counts = alone or not parts.lifecycle.failure
         self._average = NeighbourAverage(weights, counts, [] if alone else parts.links.mixing)
@@ -268,7 +268,7 @@ class Gossip:
             seconds_left=census.seconds_left() if lifecycle.training else None,
             exchanges=parts.broker.completed,
             values_exchanged=parts.broker.values,
-            usual_exchange=self._usual_exchange,
+            usual_exchange=parts.broker.latest,
             generation=parts.weights.generation,
             checkpoint_bytes=self._checkpoint_bytes,
             known_nodes=len(census.roster),
@@ -303,24 +303,31 @@ class Gossip:
             case "turn":
                 if link.mixes and not self.neighbours.copying:
                     parts.census.count_steps(link.id, frame.steps)
-                # A failed node still serves copies, or a newcomer could wait for ever.
-                copy = frame.turn.terms.kind == Terms.COPY
-                willing = not self.neighbours.copying if copy else self._usable and self.strategy.serves_pairs
-                if moved := parts.broker.receive(link, frame.turn, willing, now):
+                if moved := parts.broker.receive(link, frame.turn, self._serves(frame.turn.terms), now):
                     self.strategy.moved_by(moved)
+            case "seal":
+                self._sealing.hear(link, frame.seal)
             case "refusal":
                 parts.broker.refused(link, frame.refusal, now)
             case "call":
                 self.call(frame.call, now, link)
             case "answer":
                 self.answer(frame.answer)
-            case _:
-                self.strategy.receive(link, frame, now)
+            case _ if self._usable and link.mixes:
+                self._check_seal()
+                if not self._sealing.active:
+                    self.strategy.receive(link, frame, now)
+
+    def _serves(self, terms: Terms) -> bool:
+        if terms.kind in ONE_WAY:  # Even a failed node serves copies, or a newcomer could wait for ever.
+            return not self.neighbours.copying
+        return self._usable and self.strategy.serves_pairs and not self._sealing.active
+
+    def _check_seal(self) -> None:
+        if self._sealing.is_stale() or not self._usable:
+            self._sealing.cancel()
 
     def _exchange_ended(self, link: Link, exchange: Exchange, now: float) -> None:
-        if exchange.finished and exchange.kind != Terms.COPY and self.parts.lifecycle.training:
-            terms, kind = exchange.transfer.terms, "pass" if exchange.kind == Terms.PASS else "sweep"
-            self._usual_exchange = UsualExchange(kind, terms.bits, terms.rank)
         if link is self.neighbours.donor:
             self.neighbours.copy_ended(exchange, now)
             if exchange.transfer.moves:
@@ -346,26 +353,49 @@ class Gossip:
         parts = self.parts
         if self._life != parts.census.roster.life:
             self._life = parts.census.roster.life
+            self._sealing.cancel()
             self.strategy.restarted()
+        self._check_seal()
+        self.neighbours.announce_length(now)
         while True:
             if self._usable:
-                self.strategy.advance(now)
+                self._mix_or_seal(now)
+            for link in parts.links:
+                if link.breach:
+                    self.disconnected(link, link.breach, now)
             if not parts.lifecycle.update(self._conditions(now), bool(parts.links.mixing), now):
                 return
             parts.census.restart_timeline()
             parts.beats.announce(now)
 
+    def _mix_or_seal(self, now: float) -> None:
+        census, sealing, strategy = self.parts.census, self._sealing, self.strategy
+        if not sealing.active:
+            strategy.advance(now)
+            agreed = self.phase is Phase.AGREED and (
+                strategy.fleet_settled or census.least_phase >= Phase.AGREED
+            )
+            follows = sealing.should_follow(strategy.awaited)
+            if strategy.position < census.total or not (agreed or follows or self.parts.lifecycle.finished):
+                return
+            strategy.finish()
+            for link in self.parts.links:
+                self.parts.broker.abandon(link, now, MIXING)
+            sealing.begin(now)
+        sealing.advance(strategy.leader, now)
+
     def _conditions(self, now: float) -> Conditions:
         census, lifecycle, strategy = self.parts.census, self.parts.lifecycle, self.strategy
         spent, waited = strategy.position >= census.total, now - census.gathered_at
+        gathered = waited > _WIRING_SECONDS or (waited >= 0 and strategy.wired)
         return Conditions(
             failed=bool(lifecycle.failure),
             copying=self.neighbours.copying,
             steps_spent=spent,
-            neighbours_agree=spent and strategy.settled,
-            fleet_agrees=census.least_phase >= Phase.AGREED,
+            neighbours_agree=self._sealing.active or (spent and strategy.settled),
+            sealed=self._sealing.sealed,
             paused=lifecycle.paused,
-            started=bool(census.fleet_steps) or waited > _WIRING_SECONDS or (waited >= 0 and strategy.wired),
+            started=bool(census.fleet_steps) or strategy.under_way or gathered,
         )
 
     def _renew_permit(self, now: float) -> None:

@@ -33,6 +33,7 @@ class Link:
         self.dialled = dialled  # This is the address that was dialled, or None if the far end called.
         self.peer = Peer()
         self.closed: Problem | None = None
+        self.breach: Problem | None = None  # The link is to be closed for this reason.
         self.donating = False  # The neighbour is taking this node's weights, and does not mix until it has.
         self.phase, self.degree = Phase.JOINING, 0
         self.heard_at = 0.0
@@ -66,6 +67,10 @@ class Link:
     def send(self, frame: Frame) -> None:
         if not self.closed:
             self._outbox.append(frame)
+
+    def condemn(self, why: Problem) -> None:
+        """Have the core close the link, for a fault that was found after its frame had been handled."""
+        self.breach = why
 
     def close(self, why: Problem) -> None:
         self.send(Frame(bye=Bye(reason=why.text, code=why.code)))

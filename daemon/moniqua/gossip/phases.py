@@ -12,7 +12,7 @@ class Phase(IntEnum):
     TRAINING = 1
     PAUSED = 2
     SETTLING = 3
-    AGREED = 4  # The node agrees with its own neighbours, and waits for the rest.
+    AGREED = 4  # The node has nothing left to average, and waits for the job's result.
     DONE = 5
     FAILED = 6
     GONE = 7  # A neighbour that loses a node says this of it. The node's own news overrules that.
@@ -27,7 +27,7 @@ class Conditions(NamedTuple):
     copying: bool = False  # The weights are being replaced by a neighbour's or a checkpoint's.
     steps_spent: bool = False  # The fleet has taken all of the job's steps.
     neighbours_agree: bool = False
-    fleet_agrees: bool = False
+    sealed: bool = False  # The weights are the job's result.
     paused: bool = False
     started: bool = False  # Enough nodes have met, now or earlier.
 
@@ -37,7 +37,7 @@ class Conditions(NamedTuple):
 TABLE: tuple[tuple[Phase, Callable[[Conditions], bool]], ...] = (
     (Phase.FAILED, lambda now: now.failed),
     (Phase.JOINING, lambda now: now.copying),
-    (Phase.DONE, lambda now: now.steps_spent and now.neighbours_agree and now.fleet_agrees),
+    (Phase.DONE, lambda now: now.steps_spent and now.neighbours_agree and now.sealed),
     (Phase.AGREED, lambda now: now.steps_spent and now.neighbours_agree),
     (Phase.SETTLING, lambda now: now.steps_spent),
     (Phase.PAUSED, lambda now: now.paused),

@@ -16,8 +16,11 @@ class GossipSettings(Section):
     min_nodes: int = Field(2, ge=1, description="Training starts when this many nodes with data have met.")
     algorithm: Literal["ad-psgd", "d-psgd", "d2"] = Field(
         "ad-psgd",
-        description='With "ad-psgd", nodes average in pairs while they train. "d-psgd" and "d2" run in '
+        description='With "ad-psgd", nodes average while they train. "d-psgd" and "d2" run in '
         "lockstep, and repeat exactly from the seed.",
+    )
+    group: Literal["auto", 2] = Field(
+        "auto", description='How many nodes average at once: "auto" for all that can, or 2 for pairs only.'
     )
     codec: Literal["moniqua", "float32", "naive"] = Field(
         "moniqua", description='"moniqua", or a baseline: "float32" is uncompressed, and "naive" only rounds.'
@@ -66,6 +69,10 @@ class GossipSettings(Section):
     @property
     def passes(self) -> bool:
         return self.rank != 0 and not self._sweeps_only
+
+    @property
+    def groups(self) -> bool:
+        return self.passes and self.group == "auto"
 
     @property
     def scheme(self) -> Scheme:

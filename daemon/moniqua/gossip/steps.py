@@ -22,6 +22,8 @@ class Permit:
     rate: float = 0  # This is the learning rate, times any weight for the node's share of the data.
     progress: float = 0  # This is the share of the job that is done.
     start: int = 0  # The job was last extended at this step.
+    hold_back: bool = False  # The gradient goes to gossip in the report, and the weights stay as they are.
+    batch_share: float = 1  # A step takes this share of the job's batch size.
     correction: Floats | None = field(default=None, compare=False)  # Each step adds it to the weights.
 
 
@@ -35,6 +37,8 @@ class Step:
     loss: float | None = None  # This is a running mean.
     bad_losses: int = 0  # So many losses in a row have exploded or were not finite.
     skipped: int = 0  # So many were not finite, since the process began.
+    # A gradient that was held back stays in the learner's buffer, until gossip permits the next step.
+    gradient: Floats | None = field(default=None, compare=False)
 
     @property
     def diverged(self) -> bool:
@@ -43,6 +47,8 @@ class Step:
 
 class Learner(Protocol):
     """The part of a `Trainer` that a step needs. The simulator has a cheap one."""
+
+    outputs: Floats  # It holds the last gradient, and after that the changes of the running statistics.
 
     def gradient(self, batch: Batch, progress: float) -> float: ...
     def update(self, rate: float) -> None: ...
@@ -85,14 +91,18 @@ class Stepper:
                 self._first_losses.append(loss)
         bad = 0 if loss <= _EXPLOSION * (max(self._first_losses, default=0) + 1) else last.bad_losses + 1
         taken = isfinite(loss) and bad < _BAD_STEPS and self._apply(permit, generation)
-        self._last = Step(taken, generation, seconds, mean, bad, last.skipped + (not isfinite(loss)))
+        gradient = self._learner.outputs if taken and permit.hold_back else None
+        self._last = Step(
+            taken, generation, seconds, mean, bad, last.skipped + (not isfinite(loss)), gradient
+        )
         return self._last
 
     def _apply(self, permit: Permit, generation: int) -> bool:
         with self._weights.editing() as values:
             if generation != permit.generation or not self.may_step(permit):
                 return False
-            self._learner.update(permit.rate)
+            if not permit.hold_back:
+                self._learner.update(permit.rate)
             if permit.correction is not None:
                 values[: permit.correction.size] += permit.correction
         self.taken += 1

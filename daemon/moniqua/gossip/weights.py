@@ -28,6 +28,7 @@ class Weights:
         """`values` must still be the job's first weights, since distances are measured from them."""
         self.layout, self.optimizer, self.trained = layout, optimizer, trained_size(layout)
         self.values = values
+        self.common = values  # This is the fleet's model, as this node knows it. See `fork`.
         self._lock = threading.RLock()
         self.generation = 0
         self._parts = [part for tensor in layout for part in split(Piece(tensor.size, tensor.trained))]
@@ -42,22 +43,41 @@ class Weights:
 
     def copy(self) -> Floats:
         with self._lock:
-            return self.values.copy()
+            return self.common.copy()
 
     def renew(self, values: Floats | None = None, optimizer: Mapping[str, Array] | None = None) -> None:
         """Start a new generation, with these values if any are given, and otherwise with the present ones."""
         with self._lock:
-            self.generation += 1
+            self.generation, self.common = self.generation + 1, self.values
             self.optimizer.reset()
             if optimizer:
                 self.optimizer.restore(optimizer)
             if values is not None:
                 self.values[:] = values
 
+    def fork(self) -> None:
+        """Keep `common` apart from now on, while training moves `values`. Only `common` leaves the node."""
+        self.common = self.copy()
+
+    def reset_fork(self) -> None:
+        """Drop what training has added since the fork."""
+        if self.common is not self.values:
+            with self._lock:
+                self.values[:] = self.common
+
+    def rejoin(self) -> None:
+        """End any fork, and go back to `common`."""
+        if self.common is not self.values:
+            self.renew(self.common)
+
+    @property
+    def farthest(self) -> float:
+        return _FARTHEST * self.norm + 1
+
     def measure(self) -> None:
         """Take a fresh sketch, and from it the model's norm and the distance that training has moved it."""
         with self._lock:
-            self.sketch = sketch(self.values[: self.trained])
+            self.sketch = sketch(self.common[: self.trained])
         self.norm = norm(self.sketch)
         # The floor keeps float32 rounding from counting as disagreement in a model that has barely moved.
         self.travelled = max(norm(self.sketch - self._origin), 1e-3 * self.norm, 1e-12)
@@ -84,8 +104,8 @@ class Weights:
         Its last `statistics` values are running statistics, which may have any finite size.
         """
         size = norm(gap[: gap.size - statistics])
-        if size > _FARTHEST * self.norm + 1:
+        if size > self.farthest:
             self.measure()  # Weights that began near zero soon outgrow their last measurement.
-        if not (size <= _FARTHEST * self.norm + 1 and np.isfinite(gap[gap.size - statistics :]).all()):
+        if not (size <= self.farthest and np.isfinite(gap[gap.size - statistics :]).all()):
             raise PeerError("holds weights far from this node's: one of the two has exploded")
         return size**2

@@ -14,8 +14,8 @@ from moniqua._util.arrays import Layout, trained_size
 from moniqua._util.threads import lower_priority
 from moniqua.data import Shard
 from moniqua.gossip.core import Gossip
-from moniqua.gossip.exchange.rehearsal import rehearse
 from moniqua.gossip.membership.greetings import Identity
+from moniqua.gossip.rehearsal import rehearse
 from moniqua.gossip.weights import Weights
 from moniqua.job.job import Job
 from moniqua.node.autosave import Autosave

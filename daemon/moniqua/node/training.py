@@ -19,6 +19,7 @@ from moniqua.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 _SAVING_SECONDS = 2.0  # Whoever is saving over the data gets this long to finish.
+_SMALLEST_BATCH = 8  # A slow node's batch shrinks no further.
 
 
 class TrainingThread(threading.Thread):
@@ -66,16 +67,20 @@ class TrainingThread(threading.Thread):
         self._post(lambda gossip, _: gossip.fail(Problem(Code.TRAINING_FAILED, text)))
 
     def _train(self) -> None:
-        batches, start = self._data.train.batches(self._batch_size, self._rng), None
+        batches, start, size = self._data.train.batches(self._batch_size, self._rng), None, self._batch_size
         while permit := self._next_permit():
-            if start not in (None, permit.start):  # An extension is the time to pick up new data.
-                batches = self._read_again()
-            start = permit.start
+            wanted = max(round(self._batch_size * permit.batch_share), min(self._batch_size, _SMALLEST_BATCH))
+            if extended := start not in (None, permit.start):  # That is the time to pick up new data.
+                self._read_again()
+            if extended or wanted != size:
+                batches = self._data.train.batches(wanted, self._rng)
+            start, size = permit.start, wanted
             try:
                 self._step(batches, permit)
             except DataChangedError:
                 self._stopping.wait(_SAVING_SECONDS)
-                batches = self._read_again()
+                self._read_again()
+                batches = self._data.train.batches(size, self._rng)
 
     def _next_permit(self) -> Permit | None:
         while True:
@@ -86,11 +91,10 @@ class TrainingThread(threading.Thread):
                 return permit
             self._granted.wait()
 
-    def _read_again(self) -> Iterator[Batch]:
+    def _read_again(self) -> None:
         self._data.read_again()
         samples = len(self._data.train)
         self._post(lambda gossip, _: gossip.data_changed(samples))
-        return self._data.train.batches(self._batch_size, self._rng)
 
     def _step(self, batches: Iterator[Batch], permit: Permit) -> None:
         if rest := self._stepper.rest(permit):

@@ -154,7 +154,7 @@ class Device:
         self._later(self._jittered(self.setup.tick_seconds or self.gossip.tick_seconds), self._tick)
 
     def _begin_step(self) -> None:
-        seconds = self._jittered(self.setup.step_seconds)
+        seconds = self._jittered(self.setup.step_seconds * self.gossip.permit.batch_share)
         self._stepper.begin(next(self.setup.batches), self.gossip.permit)
         self._later(seconds, lambda: self._finish_step(seconds))
 

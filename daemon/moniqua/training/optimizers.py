@@ -9,13 +9,14 @@ from math import sqrt
 import numpy as np
 
 from moniqua._util.arrays import Array, Floats, aligned_zeros
-from moniqua._util.jit import fast_kernel
+from moniqua._util.jit import fast_kernel, kernel
 from moniqua.errors import MoniquaError
 from moniqua.training.denormals import FlushedDenormals
 from moniqua.training.settings import TrainingSettings
 
 _BETA2 = 0.999
 _EPSILON = 1e-8
+_NO_VARIANCE = np.zeros(0, np.float32)
 _NORM_CHUNK = 4096  # values summed in float32 before the sum joins a float64 total
 
 
@@ -52,15 +53,22 @@ class Optimizer:
 
     def update(self, weights: Floats, gradient: Floats, norm: float, rate: float) -> None:
         """Take one step. `norm` is the gradient's length, for clipping."""
+        with FlushedDenormals():
+            descend(weights, gradient, 0, *self.next_step(norm, rate))
+
+    def next_step(self, norm: float, rate: float) -> tuple[Floats, Floats, Floats]:
+        """Count a step, and return the last three arguments of `descend` for it."""
         settings, state = self._settings, self._state
         clip = settings.clip_norm / norm if 0 < settings.clip_norm < norm else 1.0
-        common = (weights, gradient, state["momentum"], clip, settings.momentum, settings.weight_decay, rate)
-        with FlushedDenormals():
-            if settings.optimizer == "sgd":
-                _sgd(*common)
-            else:
-                state["updates"] += 1
-                _adamw(*common, state["variance"], int(state["updates"][0]))
+        if settings.optimizer == "sgd":
+            factors = clip, settings.momentum, settings.weight_decay, rate, 0.0
+            return state["momentum"], _NO_VARIANCE, np.array(factors, np.float32)
+        state["updates"] += 1
+        updates = int(state["updates"][0])
+        unbias = sqrt(1 - _BETA2**updates)
+        step = rate * unbias / (1 - settings.momentum**updates)
+        factors = clip, 1 - settings.momentum, rate * settings.weight_decay, step, _EPSILON * unbias
+        return state["momentum"], state["variance"], np.array(factors, np.float32)
 
 
 @fast_kernel
@@ -75,37 +83,27 @@ def length(values: Floats) -> float:
     return sqrt(total)
 
 
-@fast_kernel
-def _sgd(
-    weights: Floats, gradient: Floats, momentum: Floats, clip: float, beta: float, decay: float, rate: float
+@kernel
+def descend(
+    weights: Floats, gradient: Floats, start: int, momentum: Floats, variance: Floats, factors: Floats
 ) -> None:
-    shrink, keep, pull, step = np.float32(clip), np.float32(beta), np.float32(decay), np.float32(rate)
-    for i in range(weights.size):
-        slope = shrink * gradient[i] + pull * weights[i]
-        velocity = keep * momentum[i] + slope
-        momentum[i] = velocity
-        weights[i] -= step * (slope + keep * velocity)
+    """Update the weights from `start` on, as far as `gradient` reaches.
 
-
-@fast_kernel
-def _adamw(
-    weights: Floats,
-    gradient: Floats,
-    momentum: Floats,
-    clip: float,
-    beta: float,
-    decay: float,
-    rate: float,
-    variance: Floats,
-    updates: int,
-) -> None:
-    shrink, pull = np.float32(clip), np.float32(rate * decay)
-    gain1, gain2 = np.float32(1 - beta), np.float32(1 - _BETA2)
-    unbias = sqrt(1 - _BETA2**updates)
-    step, epsilon = np.float32(rate * unbias / (1 - beta**updates)), np.float32(_EPSILON * unbias)
-    for i in range(weights.size):
-        slope = shrink * gradient[i]
-        mean = momentum[i] + gain1 * (slope - momentum[i])
-        square = variance[i] + gain2 * (slope * slope - variance[i])
+    The arithmetic is strict, so nodes that apply the same gradients keep the same weights on any CPU.
+    """
+    clip, beta, decay, step, epsilon = factors[0], factors[1], factors[2], factors[3], factors[4]
+    weights, momentum = weights[start:], momentum[start:]
+    if not variance.size:
+        for i in range(gradient.size):
+            slope = clip * gradient[i] + decay * weights[i]
+            velocity = beta * momentum[i] + slope
+            momentum[i] = velocity
+            weights[i] -= step * (slope + beta * velocity)
+        return
+    variance = variance[start:]
+    for i in range(gradient.size):
+        slope = clip * gradient[i]
+        mean = momentum[i] + beta * (slope - momentum[i])
+        square = variance[i] + np.float32(1 - _BETA2) * (slope * slope - variance[i])
         momentum[i], variance[i] = mean, square
-        weights[i] -= pull * weights[i] + step * mean / (np.sqrt(square) + epsilon)
+        weights[i] -= decay * weights[i] + step * mean / (np.sqrt(square) + epsilon)

@@ -49,6 +49,11 @@ class Frame(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
+    INVITE_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    SEAL_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """the sender's own count"""
     @_builtins.property
@@ -69,6 +74,16 @@ class Frame(_message.Message):
     def answer(self) -> Global___Answer: ...
     @_builtins.property
     def ready(self) -> Global___Ready: ...
+    @_builtins.property
+    def invite(self) -> Global___Invite: ...
+    @_builtins.property
+    def report(self) -> Global___Report: ...
+    @_builtins.property
+    def plan(self) -> Global___Plan: ...
+    @_builtins.property
+    def share(self) -> Global___Share: ...
+    @_builtins.property
+    def seal(self) -> Global___Seal: ...
     def __init__(
         self,
         *,
@@ -82,12 +97,17 @@ class Frame(_message.Message):
         call: Global___Call | None = ...,
         answer: Global___Answer | None = ...,
         ready: Global___Ready | None = ...,
+        invite: Global___Invite | None = ...,
+        report: Global___Report | None = ...,
+        plan: Global___Plan | None = ...,
+        share: Global___Share | None = ...,
+        seal: Global___Seal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "beat", b"beat", "body", b"body", "bye", b"bye", "call", b"call", "hello", b"hello", "news", b"news", "ready", b"ready", "refusal", b"refusal", "turn", b"turn"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "beat", b"beat", "body", b"body", "bye", b"bye", "call", b"call", "hello", b"hello", "invite", b"invite", "news", b"news", "plan", b"plan", "ready", b"ready", "refusal", b"refusal", "report", b"report", "seal", b"seal", "share", b"share", "turn", b"turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "beat", b"beat", "body", b"body", "bye", b"bye", "call", b"call", "hello", b"hello", "news", b"news", "ready", b"ready", "refusal", b"refusal", "steps", b"steps", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "beat", b"beat", "body", b"body", "bye", b"bye", "call", b"call", "hello", b"hello", "invite", b"invite", "news", b"news", "plan", b"plan", "ready", b"ready", "refusal", b"refusal", "report", b"report", "seal", b"seal", "share", b"share", "steps", b"steps", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "bye", "beat", "news", "turn", "refusal", "call", "answer", "ready"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "bye", "beat", "news", "turn", "refusal", "call", "answer", "ready", "invite", "report", "plan", "share", "seal"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -278,6 +298,8 @@ class Terms(_message.Message):
         """every value; only the opener learns the gap"""
         ROUND: Terms._Kind.ValueType  # 3
         """a sweep in lockstep; never sent, as both ends know its terms"""
+        EXACT: Terms._Kind.ValueType  # 4
+        """every value; the opener gets the server's very bits"""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     SWEEP: Terms.Kind.ValueType  # 0
@@ -288,6 +310,8 @@ class Terms(_message.Message):
     """every value; only the opener learns the gap"""
     ROUND: Terms.Kind.ValueType  # 3
     """a sweep in lockstep; never sent, as both ends know its terms"""
+    EXACT: Terms.Kind.ValueType  # 4
+    """every value; the opener gets the server's very bits"""
 
     KIND_FIELD_NUMBER: _builtins.int
     BITS_FIELD_NUMBER: _builtins.int
@@ -298,7 +322,7 @@ class Terms(_message.Message):
     MEASURED_FIELD_NUMBER: _builtins.int
     kind: Global___Terms.Kind.ValueType
     bits: _builtins.int
-    """32 for float32"""
+    """32 for float32; in EXACT, a block that needs more goes as float32"""
     rank: _builtins.int
     window: _builtins.int
     """values a round"""
@@ -414,6 +438,458 @@ class Ready(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Ready: _TypeAlias = Ready  # noqa: Y015
+
+@_typing.final
+class GroupId(_message.Message):
+    """Names a group. A higher epoch replaces a lower, and on a tie the higher founder does."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: _builtins.int
+    FOUNDER_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.int
+    founder: _builtins.int
+    def __init__(
+        self,
+        *,
+        epoch: _builtins.int = ...,
+        founder: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "founder", b"founder"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GroupId: _TypeAlias = GroupId  # noqa: Y015
+
+@_typing.final
+class Invite(_message.Message):
+    """Asks a neighbour into a new group, or says that the sender has been asked by another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    SUSPECTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def group(self) -> Global___GroupId: ...
+    @_builtins.property
+    def suspects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """nodes that have gone silent, and are not to be waited for"""
+
+    def __init__(
+        self,
+        *,
+        group: Global___GroupId | None = ...,
+        suspects: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "suspects", b"suspects"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Invite: _TypeAlias = Invite  # noqa: Y015
+
+@_typing.final
+class Report(_message.Message):
+    """Answers an invitation with the members that joined through the sender, itself included."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def group(self) -> Global___GroupId: ...
+    @_builtins.property
+    def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
+    @_builtins.property
+    def outcome(self) -> Global___Outcome:
+        """the latest that any of them has applied"""
+
+    def __init__(
+        self,
+        *,
+        group: Global___GroupId | None = ...,
+        members: _abc.Iterable[Global___Member] | None = ...,
+        outcome: Global___Outcome | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "outcome", b"outcome"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "members", b"members", "outcome", b"outcome"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Outcome(_message.Message):
+    """A finished pass, for members at which it was cut short."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APPLIED_FIELD_NUMBER: _builtins.int
+    SHARES_FIELD_NUMBER: _builtins.int
+    applied: _builtins.int
+    """the fleet's steps that are in the weights after it"""
+    @_builtins.property
+    def shares(self) -> _containers.RepeatedCompositeFieldContainer[Global___Share]:
+        """the sums, as they came down"""
+
+    def __init__(
+        self,
+        *,
+        applied: _builtins.int = ...,
+        shares: _abc.Iterable[Global___Share] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "shares", b"shares"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
+
+@_typing.final
+class Member(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NEIGHBOURS_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
+    SPENT_FIELD_NUMBER: _builtins.int
+    APPLIED_FIELD_NUMBER: _builtins.int
+    CLOCK_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    samples: _builtins.int
+    paused: _builtins.bool
+    spent: _builtins.bool
+    """it knows that the fleet has taken all of the job's steps"""
+    applied: _builtins.int
+    """the fleet's steps that are in its weights"""
+    clock: _builtins.int
+    @_builtins.property
+    def neighbours(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def terms(self) -> Global___PassTerms:
+        """of its last pass"""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        neighbours: _abc.Iterable[_builtins.int] | None = ...,
+        samples: _builtins.int = ...,
+        paused: _builtins.bool = ...,
+        spent: _builtins.bool = ...,
+        applied: _builtins.int = ...,
+        clock: _builtins.int = ...,
+        terms: Global___PassTerms | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "clock", b"clock", "id", b"id", "neighbours", b"neighbours", "paused", b"paused", "samples", b"samples", "spent", b"spent", "terms", b"terms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Member: _TypeAlias = Member  # noqa: Y015
+
+@_typing.final
+class Plan(_message.Message):
+    """The founder's word on who is in the group, and on how its passes travel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    PARENTS_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    TRAINERS_FIELD_NUMBER: _builtins.int
+    REFERENCE_FIELD_NUMBER: _builtins.int
+    CLOCK_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
+    OVER_FIELD_NUMBER: _builtins.int
+    IN_PAIRS_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    parents: _builtins.bytes
+    """for each tree and member, the parent's place in `members` as a u16; a root's own"""
+    samples: _builtins.int
+    """of all members that are not paused"""
+    trainers: _builtins.int
+    """members with data"""
+    reference: _builtins.int
+    """the member whose weights are the fleet's model"""
+    clock: _builtins.int
+    """the fleet's steps, for the learning rate"""
+    over: _builtins.bool
+    """the job's steps are spent, so there are no passes"""
+    in_pairs: _builtins.bool
+    """groups keep breaking, so the fleet mixes in pairs for a while"""
+    @_builtins.property
+    def group(self) -> Global___GroupId: ...
+    @_builtins.property
+    def members(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """in ascending order"""
+
+    @_builtins.property
+    def terms(self) -> Global___PassTerms:
+        """of the first pass"""
+
+    @_builtins.property
+    def outcome(self) -> Global___Outcome:
+        """if some member may lack it"""
+
+    def __init__(
+        self,
+        *,
+        group: Global___GroupId | None = ...,
+        members: _abc.Iterable[_builtins.int] | None = ...,
+        parents: _builtins.bytes = ...,
+        samples: _builtins.int = ...,
+        trainers: _builtins.int = ...,
+        reference: _builtins.int = ...,
+        clock: _builtins.int = ...,
+        terms: Global___PassTerms | None = ...,
+        over: _builtins.bool = ...,
+        in_pairs: _builtins.bool = ...,
+        outcome: Global___Outcome | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "outcome", b"outcome", "terms", b"terms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "group", b"group", "in_pairs", b"in_pairs", "members", b"members", "outcome", b"outcome", "over", b"over", "parents", b"parents", "reference", b"reference", "samples", b"samples", "terms", b"terms", "trainers", b"trainers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class PassTerms(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    BITS_FIELD_NUMBER: _builtins.int
+    LOCAL_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    CLOSING_FIELD_NUMBER: _builtins.int
+    AGE_FIELD_NUMBER: _builtins.int
+    PASS_SECONDS_FIELD_NUMBER: _builtins.int
+    BASE_SECONDS_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    SLOWEST_SECONDS_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    bits: _builtins.int
+    """32 for float32"""
+    local: _builtins.bool
+    """nodes apply their own steps, and do not hold them back"""
+    steps: _builtins.int
+    """of each node, between passes"""
+    closing: _builtins.int
+    """after the job's last step: the passes that are left, this one included"""
+    age: _builtins.int
+    """The rest is the policy's memory. Times are running means, in seconds.
+    passes since the rank last changed
+    """
+    pass_seconds: _builtins.float
+    base_seconds: _builtins.float
+    """of a pass at the lowest rank"""
+    step_seconds: _builtins.float
+    """the geometric mean over the members"""
+    slowest_seconds: _builtins.float
+    """of the slowest member's steps for one pass"""
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        bits: _builtins.int = ...,
+        local: _builtins.bool = ...,
+        steps: _builtins.int = ...,
+        closing: _builtins.int = ...,
+        age: _builtins.int = ...,
+        pass_seconds: _builtins.float = ...,
+        base_seconds: _builtins.float = ...,
+        step_seconds: _builtins.float = ...,
+        slowest_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age", b"age", "base_seconds", b"base_seconds", "bits", b"bits", "closing", b"closing", "local", b"local", "pass_seconds", b"pass_seconds", "rank", b"rank", "slowest_seconds", b"slowest_seconds", "step_seconds", b"step_seconds", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PassTerms: _TypeAlias = PassTerms  # noqa: Y015
+
+@_typing.final
+class Share(_message.Message):
+    """One slice of a pass: a subtree's sum on its way up, or the whole sum on its way down."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    SLICE_FIELD_NUMBER: _builtins.int
+    CODES_FIELD_NUMBER: _builtins.int
+    FLOATS_FIELD_NUMBER: _builtins.int
+    TALLY_FIELD_NUMBER: _builtins.int
+    DECISION_FIELD_NUMBER: _builtins.int
+    BEHIND_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """of the pass, within the group"""
+    slice: _builtins.int
+    codes: _builtins.bytes
+    floats: _builtins.bytes
+    behind: _builtins.bool
+    """the sender's weights need repair"""
+    @_builtins.property
+    def group(self) -> Global___GroupId: ...
+    @_builtins.property
+    def tally(self) -> Global___Tally:
+        """with slice 0 on its way up"""
+
+    @_builtins.property
+    def decision(self) -> Global___Decision:
+        """with slice 0 on its way down"""
+
+    def __init__(
+        self,
+        *,
+        group: Global___GroupId | None = ...,
+        number: _builtins.int = ...,
+        slice: _builtins.int = ...,
+        codes: _builtins.bytes = ...,
+        floats: _builtins.bytes = ...,
+        tally: Global___Tally | None = ...,
+        decision: Global___Decision | None = ...,
+        behind: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "group", b"group", "tally", b"tally"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["behind", b"behind", "codes", b"codes", "decision", b"decision", "floats", b"floats", "group", b"group", "number", b"number", "slice", b"slice", "tally", b"tally"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Share: _TypeAlias = Share  # noqa: Y015
+
+@_typing.final
+class Tally(_message.Message):
+    """What the members of a subtree have measured."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    TIMED_FIELD_NUMBER: _builtins.int
+    LOG_SECONDS_FIELD_NUMBER: _builtins.int
+    SLOWEST_SECONDS_FIELD_NUMBER: _builtins.int
+    SKEW_FIELD_NUMBER: _builtins.int
+    UNMEASURED_FIELD_NUMBER: _builtins.int
+    SKETCH_FIELD_NUMBER: _builtins.int
+    steps: _builtins.int
+    """since their last contributions"""
+    timed: _builtins.int
+    """members that are in `log_seconds`"""
+    log_seconds: _builtins.float
+    """the sum of the logarithms of their step times"""
+    slowest_seconds: _builtins.float
+    skew: _builtins.float
+    """the highest"""
+    unmeasured: _builtins.bool
+    """some member with data does not know its skew yet"""
+    sketch: _builtins.bytes
+    """of the reference's weights, in some passes"""
+    def __init__(
+        self,
+        *,
+        steps: _builtins.int = ...,
+        timed: _builtins.int = ...,
+        log_seconds: _builtins.float = ...,
+        slowest_seconds: _builtins.float = ...,
+        skew: _builtins.float = ...,
+        unmeasured: _builtins.bool = ...,
+        sketch: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["log_seconds", b"log_seconds", "sketch", b"sketch", "skew", b"skew", "slowest_seconds", b"slowest_seconds", "steps", b"steps", "timed", b"timed", "unmeasured", b"unmeasured"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tally: _TypeAlias = Tally  # noqa: Y015
+
+@_typing.final
+class Decision(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TALLY_FIELD_NUMBER: _builtins.int
+    RATE_FIELD_NUMBER: _builtins.int
+    CLOCK_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
+    rate: _builtins.float
+    """the learning rate for this pass's mean"""
+    clock: _builtins.int
+    """after this pass"""
+    last: _builtins.bool
+    """of the job"""
+    @_builtins.property
+    def tally(self) -> Global___Tally:
+        """of the whole group"""
+
+    @_builtins.property
+    def terms(self) -> Global___PassTerms:
+        """of the next pass"""
+
+    def __init__(
+        self,
+        *,
+        tally: Global___Tally | None = ...,
+        rate: _builtins.float = ...,
+        clock: _builtins.int = ...,
+        last: _builtins.bool = ...,
+        terms: Global___PassTerms | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tally", b"tally", "terms", b"terms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "last", b"last", "rate", b"rate", "tally", b"tally", "terms", b"terms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Decision: _TypeAlias = Decision  # noqa: Y015
+
+@_typing.final
+class Seal(_message.Message):
+    """The sender has stopped mixing, and says how its weights stand to the job's result."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTAL_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    HOLDS_FIELD_NUMBER: _builtins.int
+    total: _builtins.int
+    """the job's steps; an extension makes the seal void"""
+    digest: _builtins.bytes
+    """of the sender's weights; empty while it is copying"""
+    origin: _builtins.int
+    """the node that claimed the result, or 0 if the sender knows of none"""
+    holds: _builtins.bool
+    """the sender's weights are that result"""
+    def __init__(
+        self,
+        *,
+        total: _builtins.int = ...,
+        digest: _builtins.bytes = ...,
+        origin: _builtins.int = ...,
+        holds: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "holds", b"holds", "origin", b"origin", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Seal: _TypeAlias = Seal  # noqa: Y015
 
 @_typing.final
 class Refusal(_message.Message):

@@ -1,18 +1,19 @@
 """Opens, serves and ends a node's exchanges. A strategy decides which ones to open."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from math import inf
 from random import Random
 from weakref import WeakKeyDictionary
 
 from moniqua._util.arrays import Array, Floats
-from moniqua.gossip.exchange.exchange import Exchange, check_terms
+from moniqua.gossip.exchange.exchange import ONE_WAY, Exchange, check_terms
 from moniqua.gossip.exchange.partner import Partner
 from moniqua.gossip.exchange.transfers import FLOAT32_BITS, MAX_WINDOW, MIN_WINDOW, Transfer
 from moniqua.gossip.link import SILENCE, Link
 from moniqua.gossip.settings import GossipSettings
+from moniqua.gossip.snapshot import UsualExchange
 from moniqua.gossip.weights import Weights
-from moniqua.v1.peer_pb2 import Frame, Refusal, Terms, Turn
+from moniqua.v1.peer_pb2 import Frame, PassTerms, Refusal, Terms, Turn
 
 MIXING = Terms.PASS, Terms.SWEEP
 MAX_MIXING = 2
@@ -41,6 +42,7 @@ class Broker:
         self._running: dict[Exchange, Link] = {}
         self._lead = 0.0
         self.completed = self.values = self.mismatches = 0
+        self.latest: UsualExchange | None = None
 
     def partner(self, link: Link) -> Partner:
         return self._partners.get(link) or self._partners.setdefault(link, Partner())
@@ -116,9 +118,9 @@ class Broker:
                 partner.note_stall()
                 self._end(link, exchange, now)
 
-    def abandon(self, link: Link, now: float) -> None:
+    def abandon(self, link: Link, now: float, kinds: Container[int] = range(len(Terms.Kind.keys()))) -> None:
         partner = self.partner(link)
-        for exchange in list(partner.running.values()):
+        for exchange in [exchange for exchange in partner.running.values() if exchange.kind in kinds]:
             self._end(link, exchange, now)
         partner.forget_bases()
 
@@ -126,6 +128,13 @@ class Broker:
         """Forget an exchange without a word to the neighbour."""
         if link := self._running.pop(exchange, None):
             del self.partner(link).running[exchange.transfer.seed]
+
+    def count_pass(self, links: set[Link], terms: PassTerms, values: int, now: float) -> None:
+        """Count a group's pass, which went over these links, as one exchange."""
+        self.completed, self.values = self.completed + 1, self.values + values
+        self.latest = UsualExchange("pass", terms.bits, terms.rank)
+        for link in links:
+            self.partner(link).count(now)
 
     def is_running(self, exchange: Exchange) -> bool:
         return exchange in self._running
@@ -153,8 +162,8 @@ class Broker:
     def _serve(self, link: Link, turn: Turn, willing: bool, now: float) -> None:
         terms = turn.terms
         check_terms(turn.seed, terms)
-        if terms.kind == Terms.COPY:
-            room = len(self.running(Terms.COPY)) < _MAX_COPIES
+        if terms.kind in ONE_WAY:
+            room = len(self.running(*ONE_WAY)) < _MAX_COPIES
         else:
             for crossed in self.running(terms.kind, link=link):
                 if crossed.opened and not crossed.transfer.moves and turn.seed < crossed.transfer.seed:
@@ -166,7 +175,7 @@ class Broker:
         elif terms.basis not in (0, self.partner(link).basis):
             link.send(Frame(refusal=Refusal(seed=turn.seed, reason=Refusal.UNKNOWN_BASIS)))
         else:
-            self._begin(link, terms, turn.seed, 0 if terms.kind == Terms.COPY else -0.5, now)
+            self._begin(link, terms, turn.seed, 0 if terms.kind in ONE_WAY else -0.5, now)
 
     def _end(self, link: Link, exchange: Exchange, now: float) -> None:
         self.drop(exchange)
@@ -174,7 +183,9 @@ class Broker:
         if exchange.finished:
             self.partner(link).record(exchange, link.round_trip or 0, now)
             self.values += exchange.transfer.values
-            if exchange.kind != Terms.COPY:
-                self.completed += 1
+            if exchange.kind not in ONE_WAY:
+                terms, self.completed = exchange.transfer.terms, self.completed + 1
+                if not terms.measured:  # Only exchanges after the last step ask for that.
+                    self.latest = UsualExchange("pass" if terms.rank else "sweep", terms.bits, terms.rank)
                 self.partner(link).count(now)
         self._on_end(link, exchange, now)

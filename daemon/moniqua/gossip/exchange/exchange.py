@@ -16,12 +16,14 @@ from moniqua.gossip.exchange.transfers import FLOAT32_BITS, LANES, MAX_WINDOW, M
 from moniqua.gossip.settings import MAX_RANK
 from moniqua.v1.peer_pb2 import Terms, Turn
 
+ONE_WAY = Terms.COPY, Terms.EXACT  # In these exchanges only the opener moves.
+
 
 def check_terms(seed: int, terms: Terms) -> None:
     if not (
         0 < seed < 1 << 63
-        and terms.kind in (Terms.SWEEP, Terms.PASS, Terms.COPY)
-        and (1 <= terms.bits <= 8 or terms.bits == FLOAT32_BITS)
+        and terms.kind in (Terms.SWEEP, Terms.PASS, *ONE_WAY)
+        and ((terms.kind != Terms.EXACT) <= terms.bits <= 8 or terms.bits == FLOAT32_BITS)
         and (terms.kind != Terms.PASS or 1 <= terms.rank <= MAX_RANK)
         and MIN_WINDOW <= terms.window <= MAX_WINDOW
         and isfinite(terms.negligible)

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from moniqua.gossip.exchange.exchange import Exchange
+from moniqua.gossip.exchange.exchange import ONE_WAY, Exchange
 from moniqua.gossip.exchange.transfers import Bases
 from moniqua.v1.peer_pb2 import Terms
 
@@ -51,7 +51,7 @@ class Partner:
             self.pass_bytes, self.pass_seconds, self.pass_removed = exchange.bytes, seconds, transfer.removed
             self.bases, self.basis = transfer.bases, transfer.seed
         else:  # All but a copy use both directions at once.
-            self.time_transfer(exchange.bytes // (1 if exchange.kind == Terms.COPY else 2), seconds)
+            self.time_transfer(exchange.bytes // (1 if exchange.kind in ONE_WAY else 2), seconds)
         if exchange.kind == Terms.SWEEP:
             self.sweep_seconds = seconds
 

@@ -7,15 +7,16 @@ dealt to LANES lanes, so that one lane's reply crosses the other's request.
 
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from math import prod
+from math import log2, prod, sqrt
 
 import numpy as np
 
 from moniqua._util.arrays import Array, Floats, Layout, Tensor
 from moniqua.codec import projection
 from moniqua.codec.cut import Piece, cut
+from moniqua.codec.exact import snap
 from moniqua.codec.generator import derive
-from moniqua.codec.rounds import Round
+from moniqua.codec.rounds import Lattice, Round
 from moniqua.codec.scheme import Scheme
 from moniqua.codec.sketch import SKETCH_SIZE, norm, sketch
 from moniqua.errors import PeerError
@@ -29,6 +30,9 @@ LANES = 2
 FLOAT32_BITS = 32
 MIN_WINDOW, MAX_WINDOW = 1 << 12, 1 << 17  # These count values. The larger is 512 KiB as float32.
 MIN_PASS_WINDOW = 1 << 15  # Each further group of tensors costs a pass two more round trips.
+_EXACT_WINDOW = 1 << 13  # As float32, this takes 4 s on the slowest link that a node accepts.
+_FINAL_STEP = 0.03  # A finished model's step is this share of the distance that training moved a weight.
+_SMALL_MODEL = 1 << 16  # A model of up to this many values is not rounded, because float32 is cheap enough.
 
 
 @dataclass
@@ -47,11 +51,11 @@ class Transfer:
     values: int = 0  # So many have been exchanged.
     moves: int = 0
     removed: float = 0.0  # This is the squared gap that the moves have closed.
-    # This is a sketch of the gap of the tensors that a pass sends whole.
+    # This is a sketch of the gap of the tensors that a pass sends whole, or of a sweep's first values.
     direction: Floats = field(default_factory=lambda: np.zeros(SKETCH_SIZE, np.float32))
 
     def rounds(self, lane: int) -> Rounds:
-        return _quick_pass(self, lane) if self.terms.kind == Terms.PASS else _sweep(self, lane)
+        return {Terms.PASS: _quick_pass, Terms.EXACT: _exact_copy}.get(self.terms.kind, _sweep)(self, lane)
 
     def round(self, values: Floats, pieces: tuple[Piece, ...]) -> Round:
         terms = self.terms
@@ -68,32 +72,66 @@ def _sweep(transfer: Transfer, lane: int) -> Rounds:
     weights, target = transfer.weights, transfer.target
     sink = target if transfer.sink is None else transfer.sink
     for start, end, pieces in weights.windows(transfer.terms.window)[lane::LANES]:
-        gap = yield transfer.round((weights.values if target is None else target)[start:end], pieces)
+        gap = yield transfer.round((weights.common if target is None else target)[start:end], pieces)
         if transfer.terms.kind != Terms.COPY:
             transfer.removed += weights.check(gap, statistics=max(end - max(start, weights.trained), 0))
         elif not np.isfinite(norm(gap)):
             raise PeerError("sent weights that are not finite")
+        if not start:
+            transfer.direction += sketch(gap[:MIN_WINDOW])
         gap *= np.float32(transfer.share)
         with weights.editing() as live:
             (live if sink is None else sink)[start:end] += gap
         transfer.moves += 1
 
 
-def _sides(tensor: Tensor) -> tuple[int, int]:
+def _exact_copy(transfer: Transfer, lane: int) -> Rounds:
+    weights = transfer.weights
+    for start, end, pieces, lattice in _lattices(weights)[lane::LANES]:
+        transfer.values += end - start
+        values = yield Round(
+            weights.values[start:end], cut(pieces), min(transfer.terms.bits, 8), lattice=lattice
+        )
+        if transfer.share:
+            weights.check(
+                values - weights.values[start:end], statistics=max(end - max(start, weights.trained), 0)
+            )
+            with weights.editing() as live:
+                live[start:end] = values
+            transfer.moves += 1
+
+
+def _lattices(weights: Weights) -> list[tuple[int, int, tuple[Piece, ...], Lattice]]:
+    """The windows of an exact copy, each with the lattice that a finished model lies on."""
+    step = 2.0 ** round(log2(min(_FINAL_STEP * weights.travelled / sqrt(weights.trained), 1e30)))
+    return [(*window, Lattice(derive(0, window[0]), step)) for window in weights.windows(_EXACT_WINDOW)]
+
+
+def snap_weights(weights: Weights) -> None:
+    """Round a finished model to a lattice, so that a few bits a value are enough to copy it exactly."""
+    if weights.values.size > _SMALL_MODEL:
+        weights.measure()
+        with weights.editing() as values:
+            for start, end, pieces, lattice in _lattices(weights):
+                snap(values[start:end], cut(pieces), lattice)
+
+
+def matrix_sides(tensor: Tensor) -> tuple[int, int]:
+    """The rows and columns of a tensor as a matrix. Its first side that is longer than 1 gives the rows."""
     rows = next((side for side in tensor.shape if side > 1), 1)
     return rows, tensor.size // rows
 
 
 def _rank(tensor: Tensor, rank: int) -> int:
     """The rank at which a pass projects this tensor, or 0 where sending it whole costs little more."""
-    rows, columns = _sides(tensor)
+    rows, columns = matrix_sides(tensor)
     rank = min(rank, MAX_WINDOW * 8 // max(rows, columns))
     return rank if tensor.trained and tensor.size > 2 * rank * (rows + columns) else 0
 
 
 def values_a_rank(layout: Layout) -> int:
     """What each further rank adds to a pass."""
-    return sum(sum(_sides(tensor)) for tensor in layout if _rank(tensor, 1))
+    return sum(sum(matrix_sides(tensor)) for tensor in layout if _rank(tensor, 1))
 
 
 def _groups(layout: Layout, terms: Terms) -> list[list[Tensor]]:
@@ -101,7 +139,7 @@ def _groups(layout: Layout, terms: Terms) -> list[list[Tensor]]:
     room = 0
     for tensor in layout:
         rank = _rank(tensor, terms.rank)
-        size = rank * max(_sides(tensor)) or tensor.size
+        size = rank * max(matrix_sides(tensor)) or tensor.size
         if not rank and size > MAX_WINDOW:
             continue  # It is too long to project and too large to go whole, so sweeps carry it.
         if size > room:
@@ -141,18 +179,18 @@ def _pass_over(transfer: Transfer, group: list[Tensor]) -> Rounds:
 
     lefts = []
     if wide:
-        shapes: list[tuple[int, ...]] = [(ranks[tensor.name], _sides(tensor)[0]) for tensor in wide]
+        shapes: list[tuple[int, ...]] = [(ranks[tensor.name], matrix_sides(tensor)[0]) for tensor in wide]
         pieces = tuple(Piece(rank * rows, True) for rank, rows in shapes)
         values = np.empty(sum(piece.size for piece in pieces), np.float32)
         for tensor, out in zip(wide, _carve(values, shapes), strict=True):
-            matrix = tensor.view(weights.values).reshape(_sides(tensor))
+            matrix = tensor.view(weights.values).reshape(matrix_sides(tensor))
             known = transfer.bases.get(tensor.name, np.empty((0, matrix.shape[1]), np.float32))
-            projection.project_rows(matrix, basis(tensor, known, 0), out)
+            projection.project_rows(matrix, basis(tensor, known, 0), out, 0)
         gap = yield transfer.round(values, pieces)
         weights.check(gap, statistics=0)
         lefts = [basis(tensor, part, 1) for tensor, part in zip(wide, _carve(gap, shapes), strict=True)]
 
-    shapes = [(ranks[tensor.name], _sides(tensor)[1]) for tensor in wide]
+    shapes = [(ranks[tensor.name], matrix_sides(tensor)[1]) for tensor in wide]
     pieces = (*(Piece(r * n, True) for r, n in shapes), *(Piece(t.size, t.trained) for t in whole))
     shapes += [(tensor.size,) for tensor in whole]
 
@@ -160,7 +198,7 @@ def _pass_over(transfer: Transfer, group: list[Tensor]) -> Rounds:
         values = np.zeros(sum(piece.size for piece in pieces), np.float32)
         outs = _carve(values, shapes)
         for tensor, left, out in zip(wide, lefts, outs, strict=False):
-            projection.project_columns(tensor.view(buffer).reshape(_sides(tensor)), left, out)
+            projection.project_columns(tensor.view(buffer).reshape(matrix_sides(tensor)), left, out, 0)
         for tensor, out in zip(whole, outs[len(wide) :], strict=True):
             if tensor.offset < buffer.size:  # Running statistics have no momentum.
                 out[:] = tensor.view(buffer).reshape(-1)
@@ -177,7 +215,7 @@ def _pass_over(transfer: Transfer, group: list[Tensor]) -> Rounds:
     parts, share = _carve(gap, shapes), np.float32(transfer.share)
     with weights.editing() as live:
         for tensor, left, part in zip(wide, lefts, parts, strict=False):
-            matrix = tensor.view(live).reshape(_sides(tensor))
+            matrix = tensor.view(live).reshape(matrix_sides(tensor))
             projection.add_product(matrix, np.ascontiguousarray(left.T) * share, part)
         for tensor, part in zip(whole, parts[len(wide) :], strict=True):
             tensor.view(live).reshape(-1)[:] += share * part

@@ -23,6 +23,7 @@ class Adoption:
         self.news = news  # The donor's latest news will replace this node's counts of steps.
         self.moved = False
         self._served_at = now
+        weights.rejoin()
         weights.measure()
         self._before = weights.sketch
 

@@ -50,6 +50,7 @@ class Neighbours:
         self._refused: deque[tuple[str, Problem]] = deque(maxlen=MAX_HUB_LINKS)
         self._adoption: Adoption | None = None
         self._ticked_at = -inf
+        self._announced = parts.census.total, parts.census.start
         self.lost: dict[int, Link] = {}  # These neighbours went down. Status shows them.
         self.adoptions = 0
         self.spoiled = False  # The weights are unusable, and only a checkpoint can put that right.
@@ -151,6 +152,13 @@ class Neighbours:
                 self._tell(link, now)
         self._shed(now)
         return self._overlay.to_dial(census.id, census.alive_ids, now)
+
+    def announce_length(self, now: float) -> None:
+        """Tell every neighbour of an extension at once, ahead of any frame that follows from it."""
+        if self._announced != (length := (self._census.total, self._census.start)) and not self.copying:
+            self._announced = length
+            for link in self._links.greeted:
+                self._tell(link, now)
 
     def close(self, link: Link, why: Problem, now: float, down: bool = False) -> None:
         """`down` says that the neighbour itself is lost, and not only this link."""

@@ -67,7 +67,7 @@ class Lockstep(Strategy):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._settling = Pairwise(parts, settle_closer=False)
+        self._settling = Pairwise(parts)
         self._every = 1 if parts.settings.every == "auto" else parts.settings.every
         # In float64 a sum of a few float32 moves is exact, so the order in which edges end leaves no trace.
         self._moves = np.zeros(parts.weights.values.size, np.float64)
@@ -263,7 +263,7 @@ class Lockstep(Strategy):
         for part in (mark.epoch, mark.round, *sorted((own, link.id))):
             seed = derive(seed, part >> 1) ^ part & 1  # An id has 64 bits, and `derive` takes 63.
         share = edge_weight(len(self._edges), ready.degree) * (1 if own < link.id else -1)
-        bits = wire_bits(self._parts, _BITS)
+        bits = wire_bits(self._parts.settings, _BITS)
         window = max(_ROUND_BITS // (max(bits, _BITS) * max(len(self._edges), ready.degree, 2)), MIN_WINDOW)
         terms = Terms(kind=Terms.ROUND, bits=bits, window=window, measured=mark.clock >= self._census.total)
         self._exchanges[link] = self._parts.broker.join(link, terms, seed, share, self._moves, now)

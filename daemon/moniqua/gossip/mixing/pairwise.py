@@ -25,9 +25,9 @@ class Pairwise(Strategy):
 
     hold_advice = "Holding for an exchange, so that this node's data does not dominate. Check the link."
 
-    def __init__(self, parts: Parts, settle_closer: bool = True) -> None:
+    def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self.policy = Policy(parts, settle_closer)
+        self.policy = Policy(parts)
         self._broker, self._weighting = parts.broker, Weighting()
         self._mixed_at = 0  # The node had taken this many steps when an exchange last moved it.
 
@@ -95,10 +95,10 @@ class Pairwise(Strategy):
         # One window of a sweep moves few values, so it must not put off the next pass.
         if exchange.kind != (Terms.PASS if self.policy.passes else Terms.SWEEP):
             return
-        if not self.policy.fixed_pace:
+        if self.policy.passes and not self.policy.fixed_pace:
             self._mixed_at = self._census.taken
-        elif exchange.finished:  # Each exchange pays for `every` steps, however long its codec takes.
-            pace = int(self.policy.pace())
+        elif exchange.finished:  # Each exchange pays for one pace of steps, however long it takes.
+            pace = round(self.policy.pace())
             self._mixed_at = min(self._mixed_at, self._census.taken + pace) + pace
 
     def exchange_ended(self, link: Link, exchange: Exchange, now: float) -> None:

@@ -15,7 +15,7 @@ from moniqua.gossip.exchange.exchange import Exchange
 from moniqua.gossip.exchange.transfers import FLOAT32_BITS, values_a_rank
 from moniqua.gossip.link import Link
 from moniqua.gossip.parts import Parts
-from moniqua.gossip.phases import Phase
+from moniqua.gossip.settings import GossipSettings
 from moniqua.v1.peer_pb2 import Terms
 
 
@@ -33,7 +33,6 @@ _EVEN, _SKEWED = _Regime(0.08, 10, 3, 4, 0.1), _Regime(0.35, 3, 2, 5, 0.35)
 TOLERANCE = 0.15  # Neighbours always agree within this gap.
 TIGHT_TOLERANCE = 0.03  # They agree within this one if a sweep takes under _CHEAP_SWEEP of the training time.
 _CHEAP_SWEEP = 0.01
-_CLOSER = 1 / 4  # Where sweeps are cheaper still, settling goes on down to this share of the tight tolerance.
 _SWEEP_AIM = 0.7  # A sweep has enough bits to leave this share of the tolerance.
 _NEGLIGIBLE = 0.3  # It skips blocks that are within this share of the tolerance.
 _SWEEP_SHARE = 0.05  # In mid-run, sweeps take at most this share of the time.
@@ -52,10 +51,9 @@ _COST_SAMPLE = 4  # The CPU time of an exchange is measured over at least this m
 class Policy:
     """Owns the running means of the data's skew and of what a pass costs."""
 
-    def __init__(self, parts: Parts, settle_closer: bool = True) -> None:
+    def __init__(self, parts: Parts) -> None:
         self._parts, self._settings, self._census = parts, parts.settings, parts.census
         self.passes, self.fixed_pace = parts.settings.passes, parts.settings.every != "auto"
-        self._settle_closer = settle_closer
         self._cosine, self._compared = _SKEWED.skew, 0
         self._directions = WeakKeyDictionary[Link, Floats]()
         self._pass_cpu = self._pass_seconds = 0.0
@@ -69,10 +67,11 @@ class Policy:
         transfer = exchange.transfer
         if exchange.kind == Terms.SWEEP:
             self._swept_at = now
-            return
-        self._pass_seconds += _MEAN_GAIN * (now - exchange.started - self._pass_seconds)
-        self._pass_rank += _MEAN_GAIN * (transfer.terms.rank - self._pass_rank)
-        if size := np.linalg.norm(transfer.direction):
+        else:
+            self._pass_seconds += _MEAN_GAIN * (now - exchange.started - self._pass_seconds)
+            self._pass_rank += _MEAN_GAIN * (transfer.terms.rank - self._pass_rank)
+        usual = exchange.kind == (Terms.PASS if self.passes else Terms.SWEEP)
+        if usual and (size := np.linalg.norm(transfer.direction)):
             self.learn_direction(link, transfer.direction * np.float32(np.sign(transfer.share) / size))
 
     def learn_direction(self, link: Link, direction: Floats) -> None:
@@ -106,9 +105,9 @@ class Policy:
         return _SKEWED if self.skew >= 0.5 else _EVEN
 
     def pace(self) -> float:
-        """The steps between two exchanges."""
+        """The steps between two exchanges. On skewed data rare ones ruin the model, so `every` is capped."""
         if self._settings.every != "auto":
-            return self._settings.every
+            return min(self._settings.every, _EVEN.pace) if self._regime is _SKEWED else self._settings.every
         wanted = _EVEN.pace + self.skew * (_SKEWED.pace - _EVEN.pace)
         # Steps go on during a pass, so only a part of its time on the link counts as its cost.
         cost, step = max(self._pass_cpu, self._pass_seconds / 4), self._census.step_seconds
@@ -128,9 +127,7 @@ class Policy:
         census = self._census
         training = census.seconds_for(census.total - census.start)
         cost = self._sweep_seconds(link) / (_CHEAP_SWEEP * training) if training else inf
-        # Once they agree the wider bound holds, so that a changing measurement does not reopen the job.
-        closer = self._settle_closer and self._parts.lifecycle.phase is Phase.SETTLING
-        return min(TIGHT_TOLERANCE * max(cost, _CLOSER if closer else 1), TOLERANCE)
+        return min(TIGHT_TOLERANCE * max(cost, 1), TOLERANCE)
 
     def sweep_is_due(self, link: Link, now: float) -> bool:
         """Steps keep adding a gap that passes miss, so most sweeping waits for the job's last steps."""
@@ -190,11 +187,13 @@ class Policy:
     def _terms(self, link: Link, kind: Terms.Kind.ValueType, bits: int, **more: float) -> Terms:
         # A fixed theta or step may never bring two models together, so those serve only during training.
         measured = self._census.fleet_steps >= self._census.total
-        return self._parts.broker.terms(link, kind, wire_bits(self._parts, bits), measured=measured, **more)
+        return self._parts.broker.terms(
+            link, kind, wire_bits(self._settings, bits), measured=measured, **more
+        )
 
 
-def wire_bits(parts: Parts, best: int) -> int:
+def wire_bits(settings: GossipSettings, best: int) -> int:
     """The bits a value that the job's settings ask for, or else `best`."""
-    if parts.settings.codec == "float32":
+    if settings.codec == "float32":
         return FLOAT32_BITS
-    return best if parts.settings.bits == "auto" else parts.settings.bits
+    return best if settings.bits == "auto" else settings.bits

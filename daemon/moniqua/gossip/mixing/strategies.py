@@ -1,5 +1,6 @@
 """Which strategy a job's settings ask for."""
 
+from moniqua.gossip.mixing.group.strategy import Group
 from moniqua.gossip.mixing.lockstep import Lockstep
 from moniqua.gossip.mixing.pairwise import Pairwise
 from moniqua.gossip.mixing.strategy import Strategy
@@ -7,4 +8,6 @@ from moniqua.gossip.parts import Parts
 
 
 def strategy_for(parts: Parts) -> Strategy:
-    return Lockstep(parts) if parts.settings.lockstep else Pairwise(parts)
+    if parts.settings.lockstep:
+        return Lockstep(parts)
+    return Group(parts) if parts.settings.groups else Pairwise(parts)

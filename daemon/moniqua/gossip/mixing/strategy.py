@@ -35,6 +35,31 @@ class Strategy(ABC):
         return True
 
     @property
+    def under_way(self) -> bool:
+        """Whether the strategy has seen that the job has begun, before any news of a step says so."""
+        return False
+
+    @property
+    def fleet_settled(self) -> bool:
+        """Whether the strategy knows that every node has settled, before their news says so."""
+        return False
+
+    @property
+    def has_fleet_model(self) -> bool:
+        """Whether this node's weights are the fleet's, so that an export needs no neighbour."""
+        return False
+
+    @property
+    def awaited(self) -> list[Link]:
+        """The neighbours whose frames the strategy needs before it can stop."""
+        return []
+
+    @property
+    def leader(self) -> int | None:
+        """The node whose weights should become the job's result, if it matters which."""
+        return None
+
+    @property
     @abstractmethod
     def stranded(self) -> bool:
         """Whether the node may not step because it has nobody to learn from."""
@@ -75,6 +100,12 @@ class Strategy(ABC):
 
     def stepped(self, step: Step, now: float) -> None:  # noqa: B027
         """Training has reported a gradient on the present weights."""
+
+    def finish(self) -> None:  # noqa: B027
+        """The job is being sealed.
+
+        Until it is extended, the strategy gets no more frames and does nothing.
+        """
 
     def moved_by(self, exchange: Exchange) -> None:  # noqa: B027
         """A round of an exchange has moved some values."""

@@ -1,0 +1,123 @@
+"""Chooses the terms of a group's next pass from what its members have measured.
+
+The root of each pass decides, and the roots rotate. So whatever a rule must remember travels in the terms.
+Each public function is one rule, and docs/method.md gives the reasons for the figures.
+"""
+
+from math import exp, isfinite
+
+from moniqua.errors import PeerError
+from moniqua.gossip.exchange.transfers import FLOAT32_BITS
+from moniqua.gossip.mixing.policy import wire_bits
+from moniqua.gossip.settings import MAX_RANK, GossipSettings
+from moniqua.v1.peer_pb2 import PassTerms, Tally
+
+# Local steps begin when every node's skew is below the first, and end past the second.
+_EVEN, _SKEWED = (
+    0.15,
+    0.4,
+)
+_LOCAL_STEPS, _LOCAL_RANK = 12, 12  # With local steps, a pass pays for this many, and has at least this rank.
+_LOW_RANK = 4
+_STEPS_A_RANK = 36  # The rank grows by one in this many steps a node, as the gradient spreads out.
+_CLOSING_PASSES = 4  # After the last local step, so many passes carry what is still pending.
+_STEADY_PASSES = 4  # The rank stays as it is for this many passes, so that their time can be measured.
+_CHEAP = 0.25  # A pass is cheap if it adds less than this share to the slowest step.
+_SLOWDOWN = 3  # A higher rank may make passes this many times as long as they were at the lowest.
+_BITS, _CHEAP_BITS = 3, 5
+_MEAN_GAIN = 0.25
+_LATE_STEPS, _LATE_SECONDS = 4, 0.25  # A step is late after this many usual ones, and at least this long.
+_FIRST_STEP_SECONDS = 5.0  # That is the limit until some step has been timed.
+
+
+def first_terms(settings: GossipSettings) -> PassTerms:
+    """Data is taken to be skewed until it has been measured, because that mistake costs only time."""
+    return PassTerms(
+        rank=_LOW_RANK if settings.rank == "auto" else settings.rank, bits=wire_bits(settings, _BITS), steps=1
+    )
+
+
+def next_terms(
+    settings: GossipSettings, last: PassTerms, tally: Tally, seconds: float, steps_a_node: float
+) -> PassTerms:
+    """`seconds` is the last pass's time from start to finish, and each node has taken `steps_a_node`."""
+    local = takes_local_steps(last.local, tally)
+    steps = steps_a_pass(settings, local)
+    gain = 1 if last.age <= 1 else _MEAN_GAIN  # The first pass on new terms was timed on the old ones.
+    terms = PassTerms(
+        local=local,
+        steps=steps,
+        age=last.age + 1,
+        pass_seconds=last.pass_seconds + gain * (seconds - last.pass_seconds),
+        slowest_seconds=last.slowest_seconds
+        + gain * (last.steps * tally.slowest_seconds - last.slowest_seconds),
+        step_seconds=exp(min(tally.log_seconds / tally.timed, 20)) if tally.timed else last.step_seconds,
+        base_seconds=last.base_seconds,
+        rank=last.rank,
+        bits=last.bits,
+    )
+    lowest = _LOCAL_RANK if local else _LOW_RANK
+    if local != last.local:
+        terms.age, terms.rank, terms.base_seconds = 0, lowest if settings.rank == "auto" else settings.rank, 0
+    elif terms.age > _STEADY_PASSES:
+        terms.base_seconds = terms.pass_seconds if terms.rank <= lowest else last.base_seconds
+        terms.rank = rank(terms, lowest, steps_a_node) if settings.rank == "auto" else settings.rank
+        terms.bits = wire_bits(settings, _CHEAP_BITS if is_cheap(terms) and terms.rank == MAX_RANK else _BITS)
+        terms.age *= terms.rank == last.rank
+    return terms
+
+
+def closing_terms(last: PassTerms) -> PassTerms:
+    """The terms once the job's steps are spent. `closing` counts down the passes that are still to come."""
+    terms = PassTerms()
+    terms.CopyFrom(last)
+    terms.closing = min(last.closing or _CLOSING_PASSES + 1, _CLOSING_PASSES + 1) - 1 if last.local else 0
+    return terms
+
+
+def takes_local_steps(local: bool, tally: Tally) -> bool:
+    return tally.skew < _SKEWED if local else tally.skew < _EVEN and not tally.unmeasured
+
+
+def steps_a_pass(settings: GossipSettings, local: bool) -> int:
+    """On skewed data only frequent passes give a good model, so `every` applies to local steps alone."""
+    if not local:
+        return 1
+    return _LOCAL_STEPS if settings.every == "auto" else min(settings.every, 1 << 31)
+
+
+def is_cheap(terms: PassTerms) -> bool:
+    """Local steps go on during a pass, so its time tells nothing about its cost."""
+    return not terms.local and terms.pass_seconds < (1 + _CHEAP) * terms.slowest_seconds
+
+
+def rank(terms: PassTerms, lowest: int, steps_a_node: float) -> int:
+    """It doubles while passes are cheap, and otherwise grows with the job, as far as the link allows."""
+    if is_cheap(terms):
+        return min(2 * terms.rank, MAX_RANK)
+    wanted = min(max(int(steps_a_node / _STEPS_A_RANK) // 2 * 2, lowest), MAX_RANK)
+    slowdown = terms.pass_seconds / terms.base_seconds if terms.base_seconds else 1
+    if slowdown > _SLOWDOWN or (terms.rank > wanted and terms.pass_seconds > 2 * terms.slowest_seconds):
+        return max(terms.rank - 2, lowest)
+    affordable = slowdown * (terms.rank + 2) / terms.rank <= _SLOWDOWN
+    return terms.rank + 2 if terms.rank < wanted and affordable else terms.rank
+
+
+def patience_seconds(terms: PassTerms) -> float:
+    """How long a pass waits for a node's own steps. Steps that take longer go with the next pass."""
+    if not terms.step_seconds:
+        return _FIRST_STEP_SECONDS
+    return max((terms.steps - 1 + _LATE_STEPS) * terms.step_seconds, _LATE_SECONDS)
+
+
+def check_terms(terms: PassTerms) -> PassTerms:
+    times = terms.pass_seconds, terms.slowest_seconds, terms.step_seconds, terms.base_seconds
+    if not (
+        1 <= terms.rank <= MAX_RANK
+        and (1 <= terms.bits <= 8 or terms.bits == FLOAT32_BITS)
+        and terms.steps > 0
+        and terms.age < 1 << 31
+        and all(isfinite(seconds) and seconds >= 0 for seconds in times)
+    ):
+        raise PeerError("named terms outside the protocol's limits")
+    return terms

@@ -1,0 +1,182 @@
+"""One pass: each slice of the vector is summed up a tree, and its sum is sent back down."""
+
+from collections.abc import Callable, Sequence
+from math import isfinite
+
+import numpy as np
+
+from moniqua._util.arrays import Floats
+from moniqua.codec.generator import derive
+from moniqua.codec.rounds import read_floats
+from moniqua.codec.sketch import SKETCH_SIZE, norm
+from moniqua.errors import PeerError
+from moniqua.gossip.link import Link
+from moniqua.gossip.membership.roster import MAX_STEPS
+from moniqua.gossip.mixing.group.formation import Branch
+from moniqua.gossip.mixing.group.policy import check_terms
+from moniqua.gossip.mixing.group.shape import Slice
+from moniqua.v1.peer_pb2 import Decision, Frame, Share, Tally
+
+LARGEST = 1e15  # No sum is longer than this, so that its squares stay within float32.
+
+
+class Reduction:
+    """One node's part in one pass.
+
+    The root rounds each sum once, and the same bytes go to everyone, so all get the same `mean`. A node's
+    `sent` is what it passed up, after rounding, less what its children passed to it. The nodes' `sent` thus
+    add up to `mean` exactly, and rounding loses nothing: the error stays with the node that made it.
+
+    Slice 0 also carries a `Tally` of measurements up. Its root makes the `Decision` that goes down with it.
+    """
+
+    def __init__(
+        self,
+        header: Share,
+        seed: int,
+        node: int,
+        slices: list[Slice],
+        trees: list[Branch],
+        decide: Callable[[Tally], Decision],
+        before_sending: Callable[[Link], None],
+    ) -> None:
+        """`header` has the fields that all of this node's frames in the pass share."""
+        self._header, self._seed, self._node, self._slices = header, seed, node, slices
+        self._decide, self._before_sending = decide, before_sending
+        # The trees rotate with each pass, so that no node stays a root.
+        self._branches = [trees[(header.number + index) % len(trees)] for index in range(len(slices))]
+        self._missing = [set(branch.children) for branch in self._branches]
+        self._passed_up: set[int] = set()
+        self._unfinished = set(range(len(slices)))
+        self._children_sum, self.sent, self.mean = np.zeros((3, slices[-1].end), np.float32)
+        self._own: Floats | None = None
+        self._tally = Tally()
+        self.decision = Decision()
+        self.sums: list[Share] = []
+
+    @property
+    def contributed(self) -> bool:
+        return self._own is not None
+
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def awaited(self) -> list[Link]:
+        parents = [self._branches[index].parent for index in self._unfinished & self._passed_up]
+        return list(dict.fromkeys([*(k for links in self._missing for k in links), *filter(None, parents)]))
+
+    def contribute(self, vector: Floats, tally: Tally) -> None:
+        self._own = vector
+        _add_tally(self._tally, tally)
+        for index in range(len(self._slices)):
+            self._pass_up(index)
+
+    def receive(self, link: Link, share: Share) -> None:
+        index = share.slice
+        if index not in self._unfinished:
+            raise PeerError("sent a share out of order")
+        if index in self._passed_up and link is self._branches[index].parent:
+            self._finish(index, share)
+        elif link in self._missing[index]:
+            part = self._slices[index]
+            self._children_sum[part.start : part.end] += self._decode(index, share, link.id)
+            self._missing[index].remove(link)
+            _add_tally(self._tally, share.tally)
+            self._pass_up(index)
+        else:
+            raise PeerError("sent a share out of order")
+
+    def complete(self, sums: Sequence[Share]) -> bool:
+        """Finish a pass that was cut short, with the sums that another member got.
+
+        Returns whether they fit.
+        """
+        fitting = {
+            s.slice: s for s in sums if (s.group, s.number) == (self._header.group, self._header.number)
+        }
+        if not self._unfinished <= self._passed_up & fitting.keys():
+            return False
+        self._branches = [Branch(None, [])] * len(self._slices)
+        for index in sorted(self._unfinished):
+            self._finish(index, fitting[index])
+        return True
+
+    def _pass_up(self, index: int) -> None:
+        if self._own is None or self._missing[index]:
+            return
+        part, parent = self._slices[index], self._branches[index].parent
+        span, sender = slice(part.start, part.end), self._node if parent else 0
+        total = self._own[span] + self._children_sum[span]
+        codes, floats = part.codec.encode(total, self._slice_seed(index, sender))
+        share = Share(
+            group=self._header.group, number=self._header.number, slice=index, codes=codes, floats=floats
+        )
+        self._passed_up.add(index)
+        if not index:
+            share.MergeFrom(Share(tally=self._tally) if parent else Share(decision=self._decide(self._tally)))
+        if parent:
+            rounded = part.codec.decode(codes, floats, self._slice_seed(index, sender))
+            self._send([parent], share)
+        else:
+            rounded = self._finish(index, share)
+        self.sent[span] = rounded - self._children_sum[span]
+
+    def _finish(self, index: int, share: Share) -> Floats:
+        part = self._slices[index]
+        rounded = self.mean[part.start : part.end] = self._decode(index, share, 0)
+        if not index:
+            self.decision = _checked(share.decision)
+        self._unfinished.remove(index)
+        self.sums.append(share)
+        self._send(self._branches[index].children, share)
+        return rounded
+
+    def _send(self, links: list[Link], share: Share) -> None:
+        if not links:
+            return
+        frame = Frame(share=share)
+        frame.share.behind = self._header.behind
+        for link in links:
+            if not share.slice:
+                self._before_sending(link)
+            link.send(frame)
+
+    def _decode(self, index: int, share: Share, sender: int) -> Floats:
+        values = self._slices[index].codec.decode(share.codes, share.floats, self._slice_seed(index, sender))
+        if share.floats and not norm(values) <= LARGEST:
+            raise PeerError("sent steps that have exploded")
+        return values
+
+    def _slice_seed(self, index: int, sender: int) -> int:
+        """Signs and dither are new for each pass, slice and sender.
+
+        A sum on its way down has the sender 0.
+        """
+        return derive(derive(self._seed, index), sender >> 2)
+
+
+def _add_tally(total: Tally, part: Tally) -> None:
+    if not isfinite(part.log_seconds + part.slowest_seconds + part.skew):
+        raise PeerError("sent measurements that are not finite")
+    total.steps = min(total.steps + part.steps, 1 << 31)
+    total.timed = min(total.timed + part.timed, 1 << 31)
+    total.log_seconds += part.log_seconds
+    total.slowest_seconds = max(total.slowest_seconds, part.slowest_seconds)
+    total.skew = max(total.skew, part.skew)
+    total.unmeasured |= part.unmeasured
+    total.sketch = total.sketch or part.sketch
+
+
+def _checked(decision: Decision) -> Decision:
+    check_terms(decision.terms)
+    if decision.tally.sketch:
+        read_floats(decision.tally.sketch, SKETCH_SIZE)
+    if not (
+        isfinite(decision.rate + decision.tally.log_seconds)
+        and decision.rate >= 0
+        and decision.clock <= MAX_STEPS
+    ):
+        raise PeerError("sent a decision outside the protocol's limits")
+    return decision
