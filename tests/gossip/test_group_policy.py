@@ -39,7 +39,7 @@ def test_the_rank_grows_with_the_job_and_at_once_where_passes_are_cheap(passes, 
 
 def test_the_rank_falls_when_the_link_slows_down():
     terms = PassTerms(rank=32, pass_seconds=1, base_seconds=0.1, slowest_seconds=0.01)
-    assert policy.rank(terms, 4, 10**6) == 30
+    assert policy.rank(terms, 4, 10**6) == 28
 
 
 def test_a_given_rank_and_bits_are_kept():

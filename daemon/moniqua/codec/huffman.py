@@ -86,9 +86,8 @@ def _encode(differences: Array, plain_bits: int, base: int, digits: int, words: 
         plain = out[used : used + chunk.size * plain_bits // 8]
         pack_bits(chunk.view(U8), plain_bits, plain)
         symbols = all_symbols[: _symbol_count(chunk.size, digits)]
-        symbols[:] = (
-            base**digits // 2
-        )  # Every digit starts in the middle, which stands for a difference of 0.
+        # Every digit starts in the middle, which stands for a difference of 0.
+        symbols[:] = base**digits // 2
         for digit in range(digits):
             source, place = chunk[digit * symbols.size : (digit + 1) * symbols.size], U16(base**digit)
             for i in range(source.size):

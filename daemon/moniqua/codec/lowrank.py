@@ -11,11 +11,11 @@ Whatever every node must get alike is computed with strict arithmetic.
 import numpy as np
 
 from moniqua._util.arrays import Array, Floats
-from moniqua._util.jit import fast_kernel, kernel
+from moniqua._util.jit import kernel
 from moniqua.codec.generator import derive
-from moniqua.codec.projection import orthonormalize, project_columns, project_rows
+from moniqua.codec.projection import add_product, orthonormalize, project_rows
 
-_STRIP = 8  # So many rows are worked on together, while they are in the cache.
+STRIP = 16  # So many rows are worked on together, while they are in the cache.
 
 
 @kernel
@@ -28,48 +28,50 @@ def _factors(entry: Array, vector: Floats) -> tuple[Floats, Floats]:
 
 
 @kernel
-def expand_row(entry: Array, bases: Floats, vector: Floats, row: int, out: Floats) -> None:
-    """Write one row of the tensor that `vector` stands for."""
-    rows, columns, rank, start = entry[1], entry[2], entry[3], entry[4]
-    if not rank:
-        source = vector[start + row * columns : start + (row + 1) * columns]
-        for j in range(columns):
-            out[j] = source[j]
-        return
-    for j in range(columns):
+def strip_of(entry: Array, buffer: Floats, first: int) -> Floats:
+    """The tensor's rows from `first` on, STRIP at most, as one run of a model-sized buffer."""
+    return buffer[entry[0] + first * entry[2] : entry[0] + min(first + STRIP, entry[1]) * entry[2]]
+
+
+@kernel
+def expand_strip(entry: Array, bases: Floats, vector: Floats, first: int, scratch: Floats) -> Floats:
+    """The same rows of the tensor that `vector` stands for. They may lie in `scratch`."""
+    last, columns = min(first + STRIP, entry[1]), entry[2]
+    if not entry[3]:
+        return vector[entry[4] + first * columns : entry[4] + last * columns]
+    (q, u), (r, p), out = _factors(entry, bases), _factors(entry, vector), scratch[: (last - first) * columns]
+    for j in range(out.size):
         out[j] = 0
-    for k in range(0, rank, 2):
-        after = min(k + 1, rank - 1)
-        one, two = start + k * columns, start + after * columns
-        r1, q1, r2, q2 = vector[one:], bases[one:], vector[two:], bases[two:]
-        one, two = start + rank * columns + k * rows + row, start + rank * columns + after * rows + row
-        second = np.float32(after > k)  # An odd rank repeats its last vector, with a weight of zero.
-        u1, p1, u2, p2 = bases[one], vector[one], second * bases[two], second * vector[two]
-        for j in range(columns):
-            out[j] += (u1 * r1[j] + p1 * q1[j]) + (u2 * r2[j] + p2 * q2[j])
+    add_product(out.reshape(last - first, columns), u[:, first:last].T, r)
+    add_product(out.reshape(last - first, columns), p[:, first:last].T, q)
+    return out
+
+
+@kernel
+def new_scratch(table: Array) -> Floats:
+    return np.zeros(STRIP * table[:, 2].max(), np.float32)
 
 
 @kernel
 def add_expansion(table: Array, bases: Floats, vector: Floats, target: Floats) -> None:
-    change = np.empty(table[:, 2].max(), np.float32)
+    scratch = new_scratch(table)
     for entry in table:
-        for row in range(entry[1]):
-            expand_row(entry, bases, vector, row, change)
-            line = target[entry[0] + row * entry[2] :]
-            for j in range(entry[2]):
-                line[j] += change[j]
+        for first in range(0, entry[1], STRIP):
+            strip, change = strip_of(entry, target, first), expand_strip(entry, bases, vector, first, scratch)
+            for j in range(strip.size):
+                strip[j] += change[j]
 
 
-@fast_kernel
+@kernel
 def _project_strip(entry: Array, bases: Floats, strip: Floats, first: int, vector: Floats) -> None:
     if not entry[3]:
-        flat, out = strip.reshape(-1), vector[entry[4] + first * entry[2] :]
-        for j in range(flat.size):
-            out[j] = flat[j]
+        out = vector[entry[4] + first * entry[2] :]
+        for j in range(strip.size):
+            out[j] = strip[j]
         return
-    (q, u), (r, p) = _factors(entry, bases), _factors(entry, vector)
-    project_rows(strip, q, p, first)
-    project_columns(strip, u, r, first)
+    (q, u), (r, p), rows = _factors(entry, bases), _factors(entry, vector), strip.reshape(-1, entry[2])
+    project_rows(rows, q, p[:, first:])
+    add_product(r, u[:, first : first + len(rows)], rows)
 
 
 @kernel
@@ -89,7 +91,7 @@ def _add_overlap(entry: Array, bases: Floats, vector: Floats, sign: float) -> No
                 line[i] += overlap * direction[i]
 
 
-@fast_kernel
+@kernel
 def accumulate(
     pending: Floats,
     sent_table: Array,
@@ -106,20 +108,14 @@ def accumulate(
 
     An empty `sent` or `addition` counts as zero.
     """
-    change = np.zeros(table[:, 2].max(), np.float32)
+    scratch, kept, added = new_scratch(table), np.float32(keep), np.float32(weight if addition.size else 0)
     for t in range(len(table)):
-        offset, rows, columns = table[t, 0], table[t, 1], table[t, 2]
-        for first in range(0, rows, _STRIP):
-            last = min(first + _STRIP, rows)
-            for row in range(first, last):
-                if sent.size:
-                    expand_row(sent_table[t], sent_bases, sent, row, change)
-                line = pending[offset + row * columns :]
-                more = addition[offset + row * columns :] if addition.size else change
-                kept, added = np.float32(keep), np.float32(weight if addition.size else 0)
-                for j in range(columns):
-                    line[j] = kept * (line[j] - change[j]) + added * more[j]
-            strip = pending[offset + first * columns : offset + last * columns].reshape(last - first, columns)
+        for first in range(0, table[t, 1], STRIP):
+            strip = strip_of(table[t], pending, first)
+            gone = expand_strip(sent_table[t], sent_bases, sent, first, scratch) if sent.size else scratch
+            more = strip_of(table[t], addition, first) if addition.size else gone
+            for j in range(strip.size):
+                strip[j] = kept * (strip[j] - gone[j]) + added * more[j]
             _project_strip(table[t], bases, strip, first, vector)
         _add_overlap(table[t], bases, vector, -1.0)
 

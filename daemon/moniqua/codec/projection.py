@@ -1,7 +1,7 @@
-"""Thin products with a weight matrix, for quick passes. A basis holds one vector a row.
+"""Thin products with a weight matrix, for passes. A basis holds one vector a row.
 
 BLAS repacks the whole matrix for each product, which costs more than these few multiplications do. The
-kernels work four rows at a time; past the end they repeat the last row with a weight of zero.
+kernels combine two rows with four at a time, so that each value that they load is used several times.
 """
 
 import numpy as np
@@ -13,8 +13,9 @@ from moniqua.codec.generator import derive, dither, draw
 ZERO = np.float32(0)
 
 
-@fast_kernel
+@kernel
 def _four_rows(matrix: Floats, first: int) -> tuple[Floats, Floats, Floats, Floats]:
+    """Past the end it repeats the last row."""
     last = len(matrix) - 1
     return (
         matrix[first],
@@ -24,51 +25,60 @@ def _four_rows(matrix: Floats, first: int) -> tuple[Floats, Floats, Floats, Floa
     )
 
 
-@fast_kernel
-def _add_four(target: Floats, matrix: Floats, weights: Floats, first: int) -> None:
-    """target += weights[first:first + 4] @ matrix[first:first + 4]"""
-    a, b, c, d = _four_rows(matrix, first)
-    left = len(matrix) - first
-    p = weights[first]
-    q = weights[first + 1] if left > 1 else ZERO
-    r = weights[first + 2] if left > 2 else ZERO
-    s = weights[first + 3] if left > 3 else ZERO
-    for j in range(target.size):
-        target[j] += p * a[j] + q * b[j] + r * c[j] + s * d[j]
+@kernel
+def _four_factors(row: Floats, first: int) -> tuple[np.float32, np.float32, np.float32, np.float32]:
+    """Past the end they are zero."""
+    left = row.size - first
+    return (
+        row[first],
+        row[first + 1] if left > 1 else ZERO,
+        row[first + 2] if left > 2 else ZERO,
+        row[first + 3] if left > 3 else ZERO,
+    )
+
+
+@kernel
+def add_product(target: Floats, left: Floats, right: Floats) -> None:
+    """Add left @ right to `target`. The arithmetic is strict, so the result is the same on every CPU."""
+    for i in range(0, len(target), 2):
+        for first in range(0, len(right), 4):
+            (a, b, c, d), (p, q, r, s), one = (
+                _four_rows(right, first),
+                _four_factors(left[i], first),
+                target[i],
+            )
+            if i + 1 == len(target):
+                for j in range(one.size):
+                    one[j] += (p * a[j] + q * b[j]) + (r * c[j] + s * d[j])
+                continue
+            (t, u, v, w), two = _four_factors(left[i + 1], first), target[i + 1]
+            for j in range(one.size):
+                e, f, g, h = a[j], b[j], c[j], d[j]
+                one[j] += (p * e + q * f) + (r * g + s * h)
+                two[j] += (t * e + u * f) + (v * g + w * h)
 
 
 @fast_kernel
-def project_rows(matrix: Floats, basis: Floats, out: Floats, start: int) -> None:
-    """Write basis @ matrix.T to the columns of `out` from `start` on."""
+def project_rows(matrix: Floats, basis: Floats, out: Floats) -> None:
+    """Write basis @ matrix.T to `out`."""
     for first in range(0, len(matrix), 4):
         a, b, c, d = _four_rows(matrix, first)
-        for k in range(len(basis)):
-            vector = basis[k]
-            p = q = r = s = ZERO
-            for j in range(vector.size):
-                p += a[j] * vector[j]
-                q += b[j] * vector[j]
-                r += c[j] * vector[j]
-                s += d[j] * vector[j]
-            sums = (p, q, r, s)
+        for k in range(0, len(basis), 2):
+            after = min(k + 1, len(basis) - 1)
+            one, two = basis[k], basis[after]
+            p = q = r = s = t = u = v = w = ZERO
+            for j in range(one.size):
+                p, q, r, s = p + a[j] * one[j], q + b[j] * one[j], r + c[j] * one[j], s + d[j] * one[j]
+                t, u, v, w = t + a[j] * two[j], u + b[j] * two[j], v + c[j] * two[j], w + d[j] * two[j]
             for i in range(min(4, len(matrix) - first)):
-                out[k, start + first + i] = sums[i]
+                out[k, first + i], out[after, first + i] = (p, q, r, s)[i], (t, u, v, w)[i]
 
 
-@fast_kernel
-def project_columns(matrix: Floats, basis: Floats, out: Floats, start: int) -> None:
-    """Add basis @ matrix to `out`, with the columns of `basis` from `start` on."""
+@kernel
+def project_columns(matrix: Floats, basis: Floats, out: Floats) -> None:
+    """Add basis @ matrix to `out`. It goes through the matrix once, a few rows at a time."""
     for first in range(0, len(matrix), 4):
-        for k in range(len(basis)):
-            _add_four(out[k], matrix, basis[k, start:], first)
-
-
-@fast_kernel
-def add_product(matrix: Floats, left: Floats, right: Floats) -> None:
-    """matrix += left @ right"""
-    for i in range(len(matrix)):
-        for first in range(0, len(right), 4):
-            _add_four(matrix[i], right, left[i], first)
+        add_product(out, basis[:, first : first + 4], matrix[first : first + 4])
 
 
 @kernel

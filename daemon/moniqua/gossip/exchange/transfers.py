@@ -185,7 +185,7 @@ def _pass_over(transfer: Transfer, group: list[Tensor]) -> Rounds:
         for tensor, out in zip(wide, _carve(values, shapes), strict=True):
             matrix = tensor.view(weights.values).reshape(matrix_sides(tensor))
             known = transfer.bases.get(tensor.name, np.empty((0, matrix.shape[1]), np.float32))
-            projection.project_rows(matrix, basis(tensor, known, 0), out, 0)
+            projection.project_rows(matrix, basis(tensor, known, 0), out)
         gap = yield transfer.round(values, pieces)
         weights.check(gap, statistics=0)
         lefts = [basis(tensor, part, 1) for tensor, part in zip(wide, _carve(gap, shapes), strict=True)]
@@ -198,7 +198,7 @@ def _pass_over(transfer: Transfer, group: list[Tensor]) -> Rounds:
         values = np.zeros(sum(piece.size for piece in pieces), np.float32)
         outs = _carve(values, shapes)
         for tensor, left, out in zip(wide, lefts, outs, strict=False):
-            projection.project_columns(tensor.view(buffer).reshape(matrix_sides(tensor)), left, out, 0)
+            projection.project_columns(tensor.view(buffer).reshape(matrix_sides(tensor)), left, out)
         for tensor, out in zip(whole, outs[len(wide) :], strict=True):
             if tensor.offset < buffer.size:  # Running statistics have no momentum.
                 out[:] = tensor.view(buffer).reshape(-1)
@@ -216,7 +216,7 @@ def _pass_over(transfer: Transfer, group: list[Tensor]) -> Rounds:
     with weights.editing() as live:
         for tensor, left, part in zip(wide, lefts, parts, strict=False):
             matrix = tensor.view(live).reshape(matrix_sides(tensor))
-            projection.add_product(matrix, np.ascontiguousarray(left.T) * share, part)
+            projection.add_product(matrix, (left * share).T, part)
         for tensor, part in zip(whole, parts[len(wide) :], strict=True):
             tensor.view(live).reshape(-1)[:] += share * part
     transfer.bases.update((tensor.name, part.copy()) for tensor, part in zip(wide, parts, strict=False))

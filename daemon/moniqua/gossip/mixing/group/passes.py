@@ -14,17 +14,15 @@ from moniqua.gossip.membership.roster import MAX_STEPS
 from moniqua.gossip.mixing.group import policy
 from moniqua.gossip.mixing.group.formation import Branch, links_of
 from moniqua.gossip.mixing.group.gauges import SkewGauge, SpeedGauge
-from moniqua.gossip.mixing.group.pending import HeldBack, LocalSteps, Pending, Projection
+from moniqua.gossip.mixing.group.pacing import Pacing
+from moniqua.gossip.mixing.group.pending import NOTHING, HeldBack, LocalSteps, Pending, Projection
 from moniqua.gossip.mixing.group.reduction import LARGEST, Reduction
 from moniqua.gossip.mixing.group.repair import CHECK_EVERY, Repair
 from moniqua.gossip.mixing.group.shape import Shape, Slice
-from moniqua.gossip.mixing.strategy import MAX_SCALE
 from moniqua.gossip.parts import Parts
 from moniqua.gossip.steps import Permit, Step
 from moniqua.v1.peer_pb2 import Decision, Frame, Outcome, PassTerms, Plan, Share, Tally
 
-_IDLE_SECONDS = 0.5  # After a pass without steps, the next waits this long for one.
-_LOCAL_LEAD = 2  # Local steps may run this many passes' worth ahead of the last contribution.
 _OUTCOME_BYTES = 1 << 16  # A larger outcome is not passed around, as it could outlast a slow link.
 _SKEW_VALUES = 4096  # The skew is measured on about this many values.
 
@@ -50,10 +48,10 @@ class Passes:
         self._sums: list[Share] = []  # These are of the last pass that was applied.
         self._shape = Shape(parts.weights.layout, self.terms.rank)
         self._sliced: tuple[object, list[Slice]] = None, []
-        self._until = self._counted = 0  # The pass wants `_until` steps, and earlier ones took `_counted`.
-        self._asked_at: float | None = None  # Training was asked for the step that it owes at this time.
-        self._missed = 0  # So many passes have gone by without that step.
-        self._pass_seconds = self._now = 0.0
+        self._pacing = Pacing(parts.census)
+        self._plan, self._trees, self._seed = Plan(), list[Branch](), 0
+        self._own, self._stepped = NOTHING, False  # These describe the contribution to the present pass.
+        self._began_at = self._pass_seconds = self._now = 0.0
 
     @property
     def awaited(self) -> list[Link]:
@@ -68,9 +66,9 @@ class Passes:
         self._plan, self._trees, self.clock, self.number, self.over = plan, trees, plan.clock, 0, False
         self._seed = derive(derive(self._parts.seed, plan.group.epoch), plan.group.founder >> 2)
         self._adopt(policy.check_terms(plan.terms))
-        self._projection, self._not_before = Projection(self._shape, self._seed), now
-        self._asked_at, self._missed, self._pass_seconds = None, 0, self.terms.pass_seconds
-        self._begin(now)
+        self._projection, self._pass_seconds = Projection(self._shape, self._seed), self.terms.pass_seconds
+        self._pacing.forgive()
+        self._begin(now, idle=False)
 
     def stop(self) -> None:
         """Give up the present pass. Its steps stay pending."""
@@ -101,30 +99,21 @@ class Passes:
         """The weights have changed by other means, and now hold this many of the fleet's steps."""
         self.release()
         self.clock = self.applied = steps
-        self._sums = []
-        self._until = self._counted = self._census.taken
-        self.over = False
+        self.over, self._sums, self._pacing = False, [], Pacing(self._census)
 
     def permit(self, permit: Permit) -> Permit:
         if not (self._reduction and self._steps_wanted):
             return Permit()
-        if not self.terms.local:
-            return replace(permit, until=self._until, hold_back=True, batch_share=self._speed.batch_share)
-        census = self._census
-        until = min(
-            self._counted + _LOCAL_LEAD * self.terms.steps, census.taken + census.total - census.fleet_steps
-        )
-        return replace(
-            permit, until=until, rate=self._parts.schedule(self._position, census.start, census.total)
-        )
+        census, permit = self._census, replace(permit, until=self._pacing.limit(self.terms))
+        if self.terms.local:
+            return replace(permit, rate=self._parts.schedule(self._position, census.start, census.total))
+        return replace(permit, hold_back=True, batch_share=self._speed.batch_share)
 
     def stepped(self, step: Step) -> None:
         if step.taken:
             self._speed.stepped(step.seconds)
         if step.gradient is not None and self._pending and not step.bad_losses:
-            # A gradient that took several passes stands for all of them, or its data would count for less.
-            weight = min(max(self._missed, 1), MAX_SCALE)
-            self._pending.add(self._projection, step.gradient, weight * self._share)
+            self._pending.add(self._projection, step.gradient, self._pacing.weight * self._share)
 
     def receive(self, link: Link, share: Share) -> None:
         assert self._reduction
@@ -136,7 +125,7 @@ class Passes:
         self._now = now
         if not (reduction := self._reduction):
             return False
-        if not reduction.contributed and self._is_due(now):
+        if not reduction.contributed and self._pacing.is_due(self._steps_wanted, now):
             self._contribute(reduction)
         if finished := reduction.finished:
             self._commit(reduction, now)
@@ -161,12 +150,6 @@ class Passes:
             and not self.repair.too_far_to_step
         )
 
-    def _is_due(self, now: float) -> bool:
-        if self._census.taken >= self._until:
-            return True
-        late = self._asked_at is None or now - self._asked_at > policy.patience_seconds(self.terms)
-        return (late or not self._steps_wanted) and now >= self._not_before
-
     def _adopt(self, terms: PassTerms) -> None:
         self.terms = terms
         if terms.rank != self._shape.rank:
@@ -177,23 +160,19 @@ class Passes:
             self.release()
             self._pending = (LocalSteps if terms.local else HeldBack)(self._weights)
 
-    def _begin(self, now: float) -> None:
-        taken, self._began_at = self._census.taken, now
-        # A step that is still under way fills this pass's place, and its deadline stays where it was.
-        if taken >= self._until or self.terms.local or self._asked_at is None:
-            self._asked_at, self._missed = now if self._steps_wanted else None, 0
-        self._until = (self._counted if self.terms.local else taken) + self.terms.steps
+    def _begin(self, now: float, idle: bool) -> None:
+        self._began_at = now
+        self._pacing.ask(self.terms, self._steps_wanted, idle, now)
         header = Share(group=self._plan.group, number=self.number, behind=self.repair.behind)
         seed, slices = derive(self._seed, self.number), self._sliced[1]
         self._reduction = Reduction(
             header, seed, self._census.id, slices, self._trees, self._decide, self._tell
         )
-        self._closing = self._position + 2 * self.terms.steps * self._plan.trainers >= self._census.total
 
     def _contribute(self, reduction: Reduction) -> None:
         assert self._pending
         census, tally, skew = self._census, self._speed.tally() if self._share else Tally(), self._skew.skew
-        tally.steps, self._counted = census.taken - self._counted, census.taken
+        tally.steps = self._pacing.count()
         tally.skew, tally.unmeasured = skew or 0, skew is None and bool(self._share)
         self._own, self._stepped = self._pending.project(self._projection, self._share), bool(tally.steps)
         if not norm(self._own) <= min(LARGEST, self._weights.farthest if self.terms.local else LARGEST) / 2:
@@ -207,7 +186,7 @@ class Passes:
 
     def _tell(self, link: Link) -> None:
         """Near the end, news travels with each pass, so that all know the exact steps when it is over."""
-        if self._closing or self._census.fleet_steps >= self._census.total:
+        if self._position + 2 * self.terms.steps * self._plan.trainers >= self._census.total:
             link.send(Frame(news=self._census.news(self._parts.lifecycle.phase, self._now)))
 
     def _decide(self, tally: Tally) -> Decision:
@@ -235,7 +214,6 @@ class Passes:
         if decision.tally.steps:
             self._pass_seconds = now - self._began_at
             self._speed.compare(decision.tally)
-            self._missed += not self._stepped
         if self._stepped and self._share:
             whole = self._shape.whole[:: self._shape.whole.size // _SKEW_VALUES + 1]
             self._skew.learn(self._own[whole] - np.float32(self._share) * mean[whole])
@@ -249,5 +227,4 @@ class Passes:
             return
         self._adopt(decision.terms)
         self._projection = Projection(self._shape, derive(self._seed, self.number), self._projection, mean)
-        self._not_before = now + (0 if decision.tally.steps or self.terms.closing else _IDLE_SECONDS)
-        self._begin(now)
+        self._begin(now, idle=not (decision.tally.steps or self.terms.closing))

@@ -10,7 +10,7 @@ import numpy as np
 from moniqua._util.arrays import Array, Floats, aligned_zeros
 from moniqua._util.jit import kernel
 from moniqua.codec import lowrank
-from moniqua.codec.lowrank import expand_row
+from moniqua.codec.lowrank import STRIP, expand_strip, new_scratch
 from moniqua.gossip.mixing.group.shape import Shape
 from moniqua.gossip.weights import Weights
 from moniqua.training.denormals import FlushedDenormals
@@ -31,7 +31,7 @@ class Projection:
     def __init__(
         self, shape: Shape, seed: int, earlier: "Projection | None" = None, mean: Floats = NOTHING
     ) -> None:
-        self.shape, self.bases = shape, np.zeros(shape.size, np.float32)
+        self.shape, self.bases = shape, aligned_zeros(shape.size)
         table, bases = (earlier.shape.table, earlier.bases) if earlier else (shape.table, self.bases)
         lowrank.next_bases(table, bases, mean if earlier else bases, seed, shape.table, self.bases)
 
@@ -47,7 +47,7 @@ class Projection:
         weight: float = 0,
     ) -> Floats:
         """Set `buffer` to keep * (buffer - sent) + weight * addition, and return its projection."""
-        vector, (old, given) = np.zeros(self.shape.size, np.float32), sent or (self, NOTHING)
+        vector, (old, given) = aligned_zeros(self.shape.size), sent or (self, NOTHING)
         with FlushedDenormals():
             lowrank.accumulate(
                 buffer, old.shape.table, old.bases, given, float(keep), addition, float(weight),
@@ -155,9 +155,9 @@ def _descend_along(
     variance: Floats,
     factors: Floats,
 ) -> None:
-    """Each row of the gradient is built in the cache and used at once, so it never goes to memory."""
-    gradient = np.empty(table[:, 2].max(), np.float32)
+    """The gradient is built a strip at a time and used while in the cache, so it never goes to memory."""
+    scratch = new_scratch(table)
     for entry in table:
-        for row in range(entry[1]):
-            expand_row(entry, bases, mean, row, gradient)
-            descend(weights, gradient[: entry[2]], entry[0] + row * entry[2], momentum, variance, factors)
+        for first in range(0, entry[1], STRIP):
+            gradient = expand_strip(entry, bases, mean, first, scratch)
+            descend(weights, gradient, entry[0] + first * entry[2], momentum, variance, factors)

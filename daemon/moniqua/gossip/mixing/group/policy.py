@@ -19,6 +19,7 @@ _EVEN, _SKEWED = (
 )
 _LOCAL_STEPS, _LOCAL_RANK = 12, 12  # With local steps, a pass pays for this many, and has at least this rank.
 _LOW_RANK = 4
+_STRIDE = 4  # The rank changes by this much, because the kernels work in fours.
 _STEPS_A_RANK = 36  # The rank grows by one in this many steps a node, as the gradient spreads out.
 _CLOSING_PASSES = 4  # After the last local step, so many passes carry what is still pending.
 _STEADY_PASSES = 4  # The rank stays as it is for this many passes, so that their time can be measured.
@@ -95,12 +96,12 @@ def rank(terms: PassTerms, lowest: int, steps_a_node: float) -> int:
     """It doubles while passes are cheap, and otherwise grows with the job, as far as the link allows."""
     if is_cheap(terms):
         return min(2 * terms.rank, MAX_RANK)
-    wanted = min(max(int(steps_a_node / _STEPS_A_RANK) // 2 * 2, lowest), MAX_RANK)
+    wanted = min(max(int(steps_a_node / _STEPS_A_RANK) // _STRIDE * _STRIDE, lowest), MAX_RANK)
     slowdown = terms.pass_seconds / terms.base_seconds if terms.base_seconds else 1
     if slowdown > _SLOWDOWN or (terms.rank > wanted and terms.pass_seconds > 2 * terms.slowest_seconds):
-        return max(terms.rank - 2, lowest)
-    affordable = slowdown * (terms.rank + 2) / terms.rank <= _SLOWDOWN
-    return terms.rank + 2 if terms.rank < wanted and affordable else terms.rank
+        return max(terms.rank - _STRIDE, lowest)
+    affordable = slowdown * (terms.rank + _STRIDE) / terms.rank <= _SLOWDOWN
+    return terms.rank + _STRIDE if terms.rank < wanted and affordable else terms.rank
 
 
 def patience_seconds(terms: PassTerms) -> float:

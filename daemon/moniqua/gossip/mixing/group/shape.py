@@ -39,7 +39,7 @@ class Shape:
         entries, pieces, whole, self.size = [], list[int](), [np.zeros(0, np.int64)], 0
         for tensor in layout:
             own_rank = _rank(tensor, rank)
-            rows, columns = matrix_sides(tensor) if own_rank or len(tensor.shape) > 1 else (1, tensor.size)
+            rows, columns = matrix_sides(tensor) if _rank(tensor, 1) else (1, tensor.size)
             entries.append((tensor.offset, rows, columns, own_rank, self.size))
             sizes = [columns] * own_rank + [rows] * own_rank or [tensor.size]
             if tensor.trained and tensor.size:
