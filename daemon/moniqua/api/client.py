@@ -70,7 +70,7 @@ class Client:
     def export(self, output: Location | None = None, *, own: bool = False) -> bytes:
         """An ONNX file's bytes, also written to `output` if that is given.
 
-        In mid-run the model is averaged with the node's neighbours, unless `own`.
+        In mid-run it is the group's model. In pairs it is averaged with the neighbours', unless `own`.
         """
         path = None if output is None else as_path(output)
         model = self._model(own)

@@ -25,7 +25,7 @@ def blaming(node: Node) -> Iterator[None]:
 def backpropagate(b: Builder, seeds: Mapping[str, str], wanted: Sequence[str]) -> list[str]:
     """Given the gradients of some values, add the nodes for the gradients of `wanted`."""
     forward = list(b.nodes)
-    b.varying = downstream(forward, set(wanted))
+    b.vary(downstream(forward, set(wanted)))
     parts: defaultdict[str, list[str]] = defaultdict(list, {name: [grad] for name, grad in seeds.items()})
 
     def total(name: str) -> str | None:

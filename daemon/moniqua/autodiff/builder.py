@@ -78,6 +78,10 @@ class Builder:
         self._stored: dict[object, str] = {}
         self._prefix, self._numbers = prefix, count()
 
+    def vary(self, names: set[str]) -> None:
+        """Say which values a gradient is wanted for."""
+        self.varying = names
+
     def fresh(self, hint: str) -> str:
         return f"{self._prefix}/{hint}_{next(self._numbers)}"
 

@@ -29,7 +29,7 @@ class GossipSettings(Section):
         "auto", description='Bits a value: "auto" or 1 to 8.'
     )
     rank: Auto | Annotated[int, Field(ge=0, le=MAX_RANK)] = Field(
-        "auto", description=f'Rank of quick passes: "auto", 1 to {MAX_RANK}, or 0 for sweeps only.'
+        "auto", description=f'Rank of passes: "auto", 1 to {MAX_RANK}, or 0 for sweeps only.'
     )
     every: Auto | Annotated[int, Field(ge=1, le=1 << 32)] = Field(
         "auto", description='A node\'s steps between exchanges: "auto" or a number.'
@@ -91,7 +91,7 @@ class GossipSettings(Section):
     def _refuse_what_cannot_work(self) -> Self:
         if self._sweeps_only and self.rank not in ("auto", 0):
             raise ValueError(
-                'quick passes need "ad-psgd" and a measured range, as projections have no fixed scale. '
+                'passes need "ad-psgd" and a measured range, as projections have no fixed scale. '
                 'Set gossip.rank to "auto"'
             )
         if self.algorithm == "d2" and self.codec == "naive":

@@ -59,7 +59,7 @@ def export_stored(path: Path | str) -> tuple[bytes, list[str]]:
         )
     warnings = [f"The checkpoint {name} is corrupt; exported an earlier one." for name in checkpoints.damaged]
     if not checkpoint.metadata.finished:
-        warnings.append("The job was not done, so this is one node's own model and not the fleet's average.")
+        warnings.append("The job was not done, so this is the model as one node last saved it.")
     elif checkpoint.metadata.finished_alone:
         warnings.append("No peer was in reach at the end, so this model may not be the fleet's average.")
     layout, _ = read_weights(job.model, job.settings.training.freeze)
