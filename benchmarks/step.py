@@ -3,7 +3,8 @@
 A step is the forward pass, the backward pass and SGD with momentum. Moniqua also clips its gradient, as it
 does by default, and PyTorch is spared that work. "Tuned" is PyTorch with the fused optimizer, flushed
 denormals and the faster of its two memory formats; --compile lets it use torch.compile as well.
-The contenders take turns, and each figure is the median step.
+The contenders take turns, and each figure is the median step. On one thread that is CPU time, which other
+programs disturb less.
 """
 
 import argparse
@@ -95,15 +96,15 @@ def torch_step(
     return step
 
 
-def median_seconds(steps: list[Step], seconds: float) -> list[float]:
+def median_seconds(steps: list[Step], seconds: float, clock: Callable[[], float]) -> list[float]:
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(TURNS):
         for step, taken in zip(steps, times, strict=True):
             time.sleep(0.02)  # the last contender's workers stop spinning
-            end = time.perf_counter() + seconds / TURNS
-            while (start := time.perf_counter()) < end:
+            end = clock() + seconds / TURNS
+            while (start := clock()) < end:
                 step()
-                taken.append(time.perf_counter() - start)
+                taken.append(clock() - start)
     return [statistics.median(taken) for taken in times]
 
 
@@ -125,7 +126,8 @@ def measure(name: str, threads: int, exports: Path, options: argparse.Namespace)
     losses = np.array([step() for step in steps])
     if not math.isclose(losses.min(), losses.max(), rel_tol=1e-4):
         raise SystemExit(f"{name}: the contenders do not compute the same loss: {losses}")
-    ours, eager, *others = (1000 * seconds for seconds in median_seconds(steps, options.seconds))
+    clock = time.thread_time if threads == 1 and options.provider == "cpu" else time.perf_counter
+    ours, eager, *others = (1000 * seconds for seconds in median_seconds(steps, options.seconds, clock))
     tuned = min(eager, *others)
     verdict = "met" if ours / eager <= case.target else "missed"
     return (
