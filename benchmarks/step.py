@@ -129,10 +129,10 @@ def measure(name: str, threads: int, exports: Path, options: argparse.Namespace)
     clock = time.thread_time if threads == 1 and options.provider == "cpu" else time.perf_counter
     ours, eager, *others = (1000 * seconds for seconds in median_seconds(steps, options.seconds, clock))
     tuned = min(eager, *others)
-    verdict = "met" if ours / eager <= case.target else "missed"
+    verdict = "met" if ours <= min(tuned, case.target * eager) else "missed"
     return (
         f"| {name} | {threads} | {ours:.3g} | {eager:.3g} | {tuned:.3g} "
-        f"| {ours / eager:.2f} | {ours / tuned:.2f} | {case.target} {verdict} |"
+        f"| {ours / eager:.2f} | {ours / tuned:.2f} | {case.target} and 1: {verdict} |"
     )
 
 
@@ -145,7 +145,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="needs a C++ compiler and some minutes")
     parser.add_argument("--exports", type=Path, help="a folder that keeps the exported models between runs")
     options = parser.parse_args()
-    print("| model | threads | Moniqua ms | eager ms | tuned ms | / eager | / tuned | target |")
+    print("| model | threads | Moniqua ms | eager ms | tuned ms | / eager | / tuned | targets |")
     print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         exports = options.exports or Path(scratch)

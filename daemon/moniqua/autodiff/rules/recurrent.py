@@ -204,8 +204,8 @@ def _unroll(b: Builder, cell: Cell, x: str, starts: Names, live: Names, reverse:
         body = b.subgraph(backward, [2] * (count + len(series)))
         found = _scan(b, body, to_ends, series, products, not reverse)
         to_products = [b.op("Flatten", b.transpose(part, 1, 0, 2)) for part in found[count:]]
-        to_weights = [
-            b.op("Gemm", part, b.op("Flatten", b.transpose(stack, 1, 0, 2)), transB=1)
+        to_weights = [  # The product is quicker with its narrow operand on the left.
+            b.transpose(b.op("Gemm", b.op("Flatten", b.transpose(stack, 1, 0, 2)), part, transB=1), 1, 0)
             for part, stack in zip(to_products, stacks, strict=True)
         ]
         fed = b.concat(to_products[:2], 0)  # a GRU's third product does not read x
