@@ -107,18 +107,20 @@ def test_softmax_before_opset_13_flattens():
     check_gradient(*node_model("Softmax", (2, 3, 4), axis=1, opset=11), **BY_RUNTIME)
 
 
+@pytest.mark.parametrize("batch_size", [1, 3], ids=["summed afterwards", "summed at each step"])
 @pytest.mark.parametrize("lengths", [None, np.int32([4, 1, 3])], ids=["full", "ragged"])
 @pytest.mark.parametrize(
     ("op", "gates", "attributes"),
     [("LSTM", 4, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1}), ("RNN", 1, {})],
 )
-def test_bidirectional_recurrence(op, gates, attributes, lengths):
+def test_bidirectional_recurrence(op, gates, attributes, lengths, batch_size):
     states = [(2, 3, 2)] * (2 if op == "LSTM" else 1)
     weights = (2, gates * 2, 5), (2, gates * 2, 2), (2, gates * 4)
     settings = {"outputs": 1 + len(states), "hidden_size": 2, "direction": "bidirectional"} | attributes
-    check_gradient(
-        *node_model(op, (4, 3, 5), *weights, lengths, *states, **settings), open_axes=(0,), **BY_RUNTIME
-    )
+    model, feeds, wanted = node_model(op, (4, 3, 5), *weights, lengths, *states, **settings)
+    for some in (wanted, wanted[1:]):  # The first layer of a network needs no gradient for its input.
+        options = {"open_axes": (0,) if some is wanted else (), "forms": Forms(batch_size=batch_size)}
+        check_gradient(model, feeds, some, **options, **BY_RUNTIME)
 
 
 @pytest.mark.parametrize("sizes", [[], [INT(2)], [INT([1, 3])]], ids=["unbind", "chunk", "split"])

@@ -13,6 +13,8 @@ from moniqua.autodiff.table import Gradients, lowering
 
 Names = Sequence[str]
 
+_MOST_COLUMNS_A_SAMPLE = 4
+
 
 class Cell(Protocol):
     """One step's arithmetic. `states` is (h,) or (h, c)."""
@@ -157,7 +159,7 @@ def _scan(b: Builder, body: object, states: Names, series: Names, outputs: int, 
         body=body,
         num_scan_inputs=len(series),
         scan_input_directions=[int(reverse)] * len(series),
-        scan_output_directions=[int(reverse)] * outputs,
+        scan_output_directions=[int(reverse)] * outputs or None,
     )
 
 
@@ -185,8 +187,14 @@ def _unroll(b: Builder, cell: Cell, x: str, starts: Names, live: Names, reverse:
     for end in ends:
         b.same_shape(end, starts[0])
 
+    # Adding to the weights' gradients at each time step saves storing and transposing a series. That pays
+    # unless the weights are much larger than one time step's values.
+    running = products if b.sizes(cell.weights[0])[1] <= _MOST_COLUMNS_A_SAMPLE * b.forms.batch_size else 0
+    w_back = b.transpose(cell.w, 1, 0)
+
     def backward(*names: str) -> list[str]:
-        carried, (to_shown, *saved) = names[:count], names[count:]
+        carried, totals, rest = names[:count], names[count : count + running], names[count + running :]
+        inputs, (to_shown, *saved) = rest[:running], rest[running:]
         grads = [b.add(carried[0], to_shown), *carried[1:]]
         if live:
             mask = saved.pop()
@@ -196,13 +204,20 @@ def _unroll(b: Builder, cell: Cell, x: str, starts: Names, live: Names, reverse:
             to_old = [
                 b.add(new, b.sub(was, b.mul(was, mask))) for new, was in zip(to_old, carried, strict=True)
             ]
-        return [*to_old, *to_products]
+        if not running:
+            return [*to_old, *to_products]
+        sums = [b.op("Gemm", *three, transB=1) for three in zip(to_products, inputs, totals, strict=True)]
+        to_x = b.op("MatMul", w_back, b.concat(to_products[:2], 0))
+        return [*to_old, *sums, *([to_x] if x in b.varying else [])]
 
     def pullback(*grads: str | None) -> Gradients:
         to_shown, *to_ends = (g or b.zeros_like(y) for g, y in zip(grads, [shown, *ends], strict=True))
-        series = [to_shown, *kept, *live]
-        body = b.subgraph(backward, [2] * (count + len(series)))
-        found = _scan(b, body, to_ends, series, products, not reverse)
+        states = [*to_ends, *map(b.zeros_like, cell.weights[:running])]
+        series = [*stacks[:running], to_shown, *kept, *live]
+        body = b.subgraph(backward, [2] * (len(states) + len(series)))
+        found = _scan(b, body, states, series, len(body.output) - len(states), not reverse)
+        if running:
+            return [*found[:count], found[-1] if x in b.varying else None, *found[count : len(states)]]
         to_products = [b.op("Flatten", b.transpose(part, 1, 0, 2)) for part in found[count:]]
         to_weights = [  # The product is quicker with its narrow operand on the left.
             b.transpose(b.op("Gemm", b.op("Flatten", b.transpose(stack, 1, 0, 2)), part, transB=1), 1, 0)
