@@ -14,7 +14,7 @@ from moniqua_cli.output import show
 
 if TYPE_CHECKING:
     from moniqua.planning import Plan
-    from moniqua.planning.forecast import Case, Cost
+    from moniqua.planning.costs import Case, Cost
 
 _UNITS = ((2 * 86_400, 86_400, "days"), (7200, 3600, "h"), (120, 60, "min"), (1, 1, "s"), (0, 0.001, "ms"))
 
@@ -54,16 +54,20 @@ def _duration(seconds: float) -> str:
 
 
 def _terms(cost: "Cost") -> str:
+    if not cost.bytes:
+        return "none"
     rank = f", rank {cost.rank}" if cost.rank else ""
     return f"{cost.kind}{rank}, {cost.bits} bit{'s' * (cost.bits > 1)}"
 
 
 _ROWS: dict[str, Callable[["Case"], str]] = {
     "An exchange": lambda case: _terms(case.exchange),
-    "  bytes, both ways": lambda case: decimal(case.exchange.bytes),
+    "  bytes on a link": lambda case: decimal(case.exchange.bytes),
     "  time": lambda case: _duration(case.exchange.seconds),
     "  steps between": lambda case: f"{case.steps_between:,.0f}",
-    "A closing sweep": lambda case: f"{decimal(case.sweep.bytes)}, {_duration(case.sweep.seconds)}",
+    "A closing sweep": lambda case: (
+        f"{decimal(case.sweep.bytes)}, {_duration(case.sweep.seconds)}" if case.sweep.bytes else "none"
+    ),
     "The job, all nodes": lambda case: decimal(case.job_bytes),
     "  exchanges": lambda case: f"{case.exchanges:,}",
     "  duration": lambda case: _duration(case.job_seconds),

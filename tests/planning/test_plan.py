@@ -14,7 +14,8 @@ from onnx import numpy_helper, parser
 from moniqua._util.arrays import Tensor
 from moniqua.gossip.mixing import policy
 from moniqua.job.create import create_job
-from moniqua.planning import forecast, plan
+from moniqua.training.weights import read_weights
+from moniqua.planning import fleet, plan
 from moniqua_cli.main import main
 
 RATE = 1e6 / 8
@@ -29,17 +30,52 @@ def test_the_default_job_has_an_even_and_a_skewed_case(make_job, tmp_path):
     assert all(word in run(tmp_path).stdout for word in ("SKEWED DATA", "To join", "spectral gap", "H.7"))
     document = json.loads(run(tmp_path, "--json", "--step-seconds=0.01").stdout)
     even, skewed = document["cases"]
-    assert (even["data"], even["exchange"]["bits"], skewed["exchange"]["bits"]) == ("even", 4, 5)
+    assert (even["data"], skewed["steps_between"], skewed["sweep"]["bytes"]) == ("even", 1, 0)
     assert even["steps_between"] > 2 * skewed["steps_between"] and even["job_bytes"] < skewed["job_bytes"]
     assert document["join"]["job_bytes"] == pytest.approx(
         (tmp_path / "job/model.onnx").stat().st_size, rel=0.01
     )
 
 
+@pytest.mark.parametrize(("data", "steps", "rate"), [(0, 3000, RATE), (0, 900, RATE / 8), (1, 1500, RATE)])
+def test_a_group_is_planned_as_a_simulated_one_runs(make_job, data, steps, rate):
+    job = make_job(f"training.steps={steps}", "gossip.min_nodes=3", model="mlp:128,128")
+    case = plan(job, 3, rate, step_seconds=0.01).cases[data]
+    layout, first = read_weights(job.model, job.settings.training.freeze)
+    ran = fleet.Fleet(job.settings, layout, first, np.full_like(first, 1e-3), rate)
+    for _ in range(3):
+        ran.add(0.01, skewed=case.data == "skewed")
+    ran.finish()
+    sent = sum(count.bytes for count in (*ran.training.values(), *ran.ending.values()))
+    print(case, sent, ran.now, ran.devices[0].gossip.parts.broker.completed, ran.devices[0].gossip.parts.broker.latest)
+    assert case.job_bytes == pytest.approx(sent, rel=0.1)
+
+
+def test_a_groups_rank_rises_with_the_job_and_its_bytes_with_the_links(make_job):
+    job = make_job()
+
+    def skewed(nodes, *changes):
+        return plan(job.with_changes(changes), nodes, RATE, step_seconds=0.01).cases[1]
+
+    short, long = (skewed(4, f"training.steps={steps}") for steps in (100, 10**9))
+    assert short.exchange.rank < long.exchange.rank
+    for nodes in (2, 1000):
+        case = skewed(nodes, "gossip.rank=8", f"training.steps={100 * nodes}")
+        assert case.exchanges == 100 * (nodes - 1)
+
+
+def test_lockstep_ends_with_a_copy_to_each_other_node(make_job):
+    job = make_job("gossip.algorithm=d-psgd", "training.steps=3", "gossip.bits=8", model="mlp:64")
+    result = plan(job, 3, RATE, step_seconds=0.01)
+    (case,) = result.cases
+    assert case.exchanges % 3 == 2  # Every round crosses all three links.
+
+
 @pytest.mark.parametrize(
     "changes",
     [
         "gossip.rank=0 gossip.every=7",
+        "gossip.group=2",
         "gossip.codec=float32 gossip.topology=static",
         "gossip.codec=naive training.optimizer=adamw",
         "gossip.algorithm=d2 gossip.theta=0.1 gossip.rotate=false",
@@ -101,9 +137,9 @@ def test_a_slow_link_sets_the_time_and_the_day(make_job):
 
 
 def test_a_smaller_model_stands_for_a_large_one(make_job, monkeypatch):
-    job = make_job("gossip.bits=4", "gossip.every=4", "gossip.rank=4", model="mlp:500,500")
+    job = make_job("gossip.group=2", "gossip.bits=4", "gossip.every=4", "gossip.rank=4", model="mlp:500,500")
     whole = plan(job, 2, RATE, step_seconds=0.1)
-    monkeypatch.setattr(forecast, "MOST_VALUES", 120_000)
+    monkeypatch.setattr(fleet, "MOST_VALUES", 120_000)
     scaled = plan(job, 2, RATE, step_seconds=0.1)
     assert scaled.join.weights_bytes == pytest.approx(whole.join.weights_bytes, rel=0.02)
     for near, far in zip(whole.cases, scaled.cases, strict=True):
@@ -114,10 +150,10 @@ def test_a_smaller_model_stands_for_a_large_one(make_job, monkeypatch):
 @pytest.mark.parametrize("shapes", [[(50_000, 4096), (4096,)], [(512, 512, 3, 3), (512,)] * 2000, [(10**9,)]])
 def test_any_model_is_simulated_at_a_bounded_size(shapes):
     offsets = accumulate(map(prod, shapes), initial=0)
-    small = forecast.shrink(tuple(Tensor(f"t{i}", shape, next(offsets)) for i, shape in enumerate(shapes)))
+    small = fleet.shrink(tuple(Tensor(f"t{i}", shape, next(offsets)) for i, shape in enumerate(shapes)))
     ends = list(accumulate((tensor.size for tensor in small), initial=0))
     assert [tensor.offset for tensor in small] == ends[:-1]
-    assert 0.5 < ends[-1] / forecast.MOST_VALUES < 1.1
+    assert 0.5 < ends[-1] / fleet.MOST_VALUES < 1.1
 
 
 def test_a_large_fleet_is_scaled_from_a_small_one(make_job):

@@ -16,9 +16,9 @@ pytestmark = pytest.mark.slow
 RATE = 1e9 / 8
 
 
-def local(folder, digits, nodes):
+def local(folder, digits, nodes, *more):
     command = [sys.executable, "-m", "moniqua_cli", "local", folder / "job", "--data", digits, "--json"]
-    return json.loads(subprocess.check_output([*command, f"--nodes={nodes}", "--out", folder / "out"]))
+    return json.loads(subprocess.check_output([*command, *more, f"--nodes={nodes}", "--out", folder / "out"]))
 
 
 @pytest.mark.parametrize(
@@ -31,19 +31,28 @@ def local(folder, digits, nodes):
 )
 def test_a_lockstep_job_sends_the_planned_bytes(make_job, digits, tmp_path, nodes, changes):
     (case,) = plan(make_job(*changes.split(), model="mlp:512,512"), nodes, RATE, data=digits).cases
-    assert case.job_bytes == pytest.approx(local(tmp_path, digits, nodes)["bytes_sent"], rel=0.1)
+    sent = local(tmp_path, digits, nodes)["bytes_sent"]
+    print("RATIO", case.job_bytes / sent)
+    assert case.job_bytes == pytest.approx(sent, rel=0.1)
+
+
+def test_a_group_on_sorted_data_sends_the_planned_bytes(make_job, digits, tmp_path):
+    _, case = plan(make_job("gossip.rank=8", "training.steps=1200"), 3, RATE).cases
+    sent = local(tmp_path, digits, 3, "--split=sorted")["bytes_sent"]
+    print("RATIO", case.job_bytes / sent)
+    assert case.job_bytes == pytest.approx(sent, rel=0.1)
 
 
 def test_passes_and_sweeps_each_send_the_planned_bytes(make_job, digits, tmp_path):
-    job = make_job(
-        "gossip.rank=8", "gossip.bits=4", "gossip.every=2", "training.steps=1000", model="mlp:512,512"
-    )
+    changes = "gossip.group=2 gossip.rank=8 gossip.bits=4 gossip.every=2 training.steps=1000"
+    job = make_job(*changes.split(), model="mlp:512,512")
     case, real = plan(job, 2, RATE).cases[0], local(tmp_path, digits, 2)
     # Timing decides how many were sweeps, which the count of values gives away.
     exchanges = sum(node["exchanges"] for node in real["nodes"]) / 2
     beyond_passes = real["float32_bytes"] / 8 - exchanges * case.exchange.values
     sweeps = beyond_passes / (case.sweep.values - case.exchange.values)
     expected = (exchanges - sweeps) * case.exchange.bytes + sweeps * case.sweep.bytes
+    print("RATIO", expected / real["bytes_sent"], case, real["bytes_sent"], sweeps)
     assert expected == pytest.approx(real["bytes_sent"], rel=0.1)
 
 
@@ -73,5 +82,6 @@ def test_a_daemon_takes_the_planned_memory_and_a_newcomer_the_planned_bytes(make
         for child in children:
             child.terminate()
             child.wait()
+    print("RATIO", planned.memory_bytes / peak, planned.join.weights_bytes / received)
     assert planned.memory_bytes == pytest.approx(peak, rel=0.25)
     assert planned.join.weights_bytes == pytest.approx(received, rel=0.1)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import inf
+from functools import partial
+from math import ceil, inf, log
 
 from moniqua._util.text import MIN_RATE
 from moniqua.data import Source
@@ -10,9 +11,12 @@ from moniqua.errors import MoniquaError
 from moniqua.gossip.membership.roster import MAX_NODES
 from moniqua.job.job import Job
 from moniqua.planning.bounds import Bound, paper_bounds
-from moniqua.planning.forecast import MOST_NODES, MOST_VALUES, Case, Deployment, Forecast
+from moniqua.planning.costs import Case, Deployment, with_headers
+from moniqua.planning.fleet import MOST_NODES, MOST_VALUES
 from moniqua.planning.graphs import Graph, fleet_graph
+from moniqua.planning.group import forecast_group
 from moniqua.planning.memory import node_memory
+from moniqua.planning.pairs import Pairs, upkeep
 from moniqua.planning.steps import Steps, try_steps, usual_move
 from moniqua.training.weights import read_weights
 
@@ -64,9 +68,21 @@ def plan(
     steps = try_steps(job, weights.size, dataset, timing=step_seconds is None)
     seconds, graph = step_seconds or steps.seconds, fleet_graph(gossip.graph, nodes)
 
-    real = Deployment(nodes, 2 * graph.edges / nodes, rate, round_trip, seconds)
-    forecast = Forecast(job.settings, layout, weights, usual_move(job, weights.size, steps), real)
-    cases, copy, job_bytes = forecast.cases(), forecast.copy, len(job.to_bytes())
+    hops = nodes // 2 if graph.name == "ring" else max(ceil(log(nodes - 1, 4)), 1)
+    real = Deployment(nodes, 2 * graph.edges / nodes, hops, rate, round_trip, seconds)
+    beats = upkeep(job.settings, real)
+    real = real._replace(rate=max(rate - float(beats[1]), rate / 10))
+    pairs = Pairs(job.settings, layout, weights, usual_move(job, weights.size, steps), real)
+    forecast = partial(forecast_group, job.settings, layout, real) if gossip.groups else pairs.forecast
+    forecasts = {
+        kind: forecast(kind == "skewed") for kind in (["even", "skewed"] if gossip.passes else ["any"])
+    }
+    cases = [each.case(kind, nodes, beats) for kind, each in forecasts.items()]
+    notes = list(_notes(job, nodes, weights.size, steps, step_seconds is not None, beats[1] / rate))
+    if any(each.mismatches for each in forecasts.values()):
+        notes.append("Gaps of a step's size pass gossip.theta, and such blocks would not mix. Raise it.")
+    copies, job_bytes = pairs.copies(), len(job.to_bytes())
+    joining = with_headers(job_bytes) / rate + sum(copy.seconds for copy in copies)
     sample = next(dataset.each(1)).inputs if dataset else {}
     shapes = {name: array.shape[1:] for name, array in sample.items()}
     memory, export_memory = node_memory(job, weights.size, shapes)
@@ -79,13 +95,13 @@ def plan(
         values=weights.size,
         step_seconds=seconds,
         cases=cases,
-        join=Join(job_bytes, copy.bytes, job_bytes / rate * copy.wire_bytes / copy.bytes + copy.seconds),
+        join=Join(job_bytes, sum(copy.bytes for copy in copies), joining),
         memory_bytes=memory,
         export_memory_bytes=export_memory,
         graph=graph,
         g_inf=steps.g_inf,
         bounds=paper_bounds(graph, nodes, move),
-        notes=list(_notes(job, nodes, weights.size, steps, step_seconds is not None, forecast)),
+        notes=notes,
     )
 
 
@@ -100,15 +116,12 @@ def _check(nodes: int, rate: float, step_seconds: float | None, round_trip: floa
         raise MoniquaError(f"Give --round-trip in seconds, from 0 to {_LONGEST_ROUND_TRIP}, such as 0.05.")
 
 
-def _notes(
-    job: Job, nodes: int, values: int, steps: Steps, step_given: bool, forecast: Forecast
-) -> Iterator[str]:
+def _notes(job: Job, nodes: int, values: int, steps: Steps, step_given: bool, beats: float) -> Iterator[str]:
     gossip = job.settings.gossip
-    yield "Traffic is scaled from a short simulated job with made-up gradients, where only steps use the CPU."
-    if nodes > MOST_NODES:
-        yield f"{MOST_NODES} nodes were simulated, and each of the {nodes:,} is taken to do as they did."
-    if values > MOST_VALUES:
-        yield f"A model of about {MOST_VALUES:,} values was simulated, and scaled to the real one."
+    yield "Only steps and links take time in a plan, so times are too short where exchanges load the CPU."
+    if not gossip.groups:
+        simulated = f"{min(nodes, MOST_NODES)} nodes were simulated, with made-up gradients"
+        yield f"{simulated} for about {min(values, MOST_VALUES):,} values, and their traffic was scaled."
     if not step_given:
         source = "measured on one core of this machine" if steps.timed else "a guess from the model's size"
         yield f"The step time is {source}. Give a device's own with --step-seconds."
@@ -116,15 +129,13 @@ def _notes(
         yield "G_inf is assumed from the optimizer's settings. Give --data to measure it."
     else:
         yield "G_inf is the largest seen in a few steps from the first weights, at the peak learning rate."
-    if not gossip.lockstep and (gossip.passes or gossip.every == "auto"):
-        yield "The number of exchanges follows timing and data, so the totals are rough."
+    if not gossip.lockstep:
+        yield "The rank and the number of exchanges can follow timing and data, so the totals are rough."
     if gossip.scheme.theta is not None:
         yield "With a fixed theta the bytes follow the real gaps, which are taken from the size of a step."
-    if forecast.mismatches:
-        yield "Gaps of that size pass gossip.theta, and such blocks would not mix. Raise it."
-    if forecast.upkeep_share > 0.5:
+    if beats > 0.5:
         fix = "" if gossip.graph != "random" else ' gossip.topology = "ring" needs fewer.'
-        yield f"Beats and news alone would take {forecast.upkeep_share:.0%} of this link.{fix}"
+        yield f"Beats and news alone would take {beats:.0%} of this link.{fix}"
     if gossip.graph == "static":
         yield "A static graph is taken to be a ring."
     if steps.move is None and any(each.shape is None or None in each.shape for each in job.spec.inputs):

@@ -1,193 +1,127 @@
-"""A small simulated fleet that runs the daemon's own gossip, with a meter on its links."""
+"""A small simulated fleet that runs the daemon's own gossip on made-up gradients, and counts its frames."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
-from operator import attrgetter
-from statistics import mode
-from typing import NamedTuple
+from itertools import accumulate
+from math import ceil, prod
 
 import numpy as np
 
-from moniqua._util.arrays import Floats, Layout
+from moniqua._util.arrays import Floats, Layout, Tensor
 from moniqua.errors import MoniquaError
 from moniqua.gossip.link import FRAMING
 from moniqua.gossip.outputs import Send, Traffic
 from moniqua.gossip.phases import Phase
-from moniqua.gossip.snapshot import Snapshot, UsualExchange
 from moniqua.job.settings import Settings
+from moniqua.planning.costs import with_headers
 from moniqua.simulation.device import Device, Setup
 from moniqua.simulation.learners import Quadratic
 from moniqua.simulation.network import Host, Network
 from moniqua.training.schedule import learning_rate
 from moniqua.training.settings import TrainingSettings
-from moniqua.transport.pacer import Pacer
 from moniqua.v1.peer_pb2 import Frame, Terms
 
-_UPKEEP = ("hello", "bye", "beat", "news")
-_LONGEST = 2000  # A simulated job has stalled after this many virtual seconds.
+MOST_NODES, MOST_VALUES = 4, 320_000  # A larger fleet or model is simulated at this size.
+_NARROWEST = 64  # A smaller model keeps matrices with sides of this length, so that passes still project.
 _RELAXATION = 50  # The optimum lies this many steps away, so the weights keep moving for all of a short job.
 
 
+def shrink(layout: Layout) -> Layout:
+    """Cuts a layout to about MOST_VALUES, with shorter sides and, if need be, fewer tensors."""
+
+    def capped(side: int) -> list[Tensor]:
+        sides = [([length for length in tensor.shape if length > 1] or [1]) for tensor in layout]
+        shapes = [(min(rows, side), min(prod(rest), side)) for rows, *rest in sides]
+        return [replace(tensor, shape=shape) for tensor, shape in zip(layout, shapes, strict=True)]
+
+    def size(side: int) -> int:
+        return sum(tensor.size for tensor in capped(side))
+
+    if sum(tensor.size for tensor in layout) <= MOST_VALUES:
+        return layout
+    side = max(bisect_left(range(MOST_VALUES), MOST_VALUES, key=size) - 1, _NARROWEST)
+    kept = sorted(capped(side), key=lambda tensor: (not tensor.trained, -tensor.size))
+    kept = kept[:: ceil(size(side) / MOST_VALUES)]
+    offsets = accumulate((tensor.size for tensor in kept), initial=0)
+    return tuple(replace(tensor, offset=offset) for tensor, offset in zip(kept, offsets, strict=False))
+
+
 @dataclass
-class Tally:
-    """Frames of one kind, in both directions. `seconds` is how long they kept links busy."""
+class Count:
+    """Frames of one kind, in both directions. `seeds` names the exchanges that were answered."""
 
     frames: int = 0
-    exchanges: float = 0
     bytes: int = 0
     wire_bytes: float = 0
-    seconds: float = 0
-    bits: int = 0
-
-
-class Outcome(NamedTuple):
-    """What a short job counted. `values` and `tally` are those of the usual exchange in training."""
-
-    usual: UsualExchange
-    values: float
-    tally: Tally
-    steps: int
-    training_seconds: float
-    settling_seconds: float
+    seeds: set[int] = field(default_factory=set)
+    terms: list[tuple[int, int]] = field(default_factory=list)  # It holds each exchange's bits and rank.
 
 
 class Fleet(Network):
-    """Tallies every frame by whether its exchange began after the last step, and by its kind.
-
-    The kind is that of an exchange's terms, such as "sweep", or that of a beat or news. All other frames are
-    of the kind "mixing", so a new strategy needs no change here. Beats and news take no time on the links.
-    """
+    """Counts frames by kind, such as "pass" or "beat", in `training` or, after the last step, `ending`."""
 
     def __init__(
-        self, settings: Settings, layout: Layout, first: Floats, move: Floats, rate: float, round_trip: float
+        self, settings: Settings, layout: Layout, first: Floats, move: Floats, rate: float, delay: float = 0
     ) -> None:
-        """`move` is the usual size of one step's noise, for each weight."""
-        super().__init__(delay=round_trip / 2, rate=rate)
-        self._settings, self._layout, self._first, self._move = settings, layout, first, move
-        self._noise = np.random.default_rng(0).standard_normal(2 * first.size, np.float32)
+        """`move` is the usual size of one step, for each weight."""
+        super().__init__(delay=delay, rate=rate)
+        self.settings, self.layout, self.first, self._move = settings, layout, first, move
         self.devices: list[Device] = []
-        self.tallies = defaultdict[tuple[bool, str], Tally](Tally)
-        self._exchanges, self._answered = dict[int, Tally](), set[int]()
-        self._busy_until = defaultdict[tuple[str, ...], float](float)
+        self.training, self.ending = defaultdict[str, Count](Count), defaultdict[str, Count](Count)
+        self._exchanges: dict[int, Count] = {}
+        self._noise = np.random.default_rng(0).standard_normal(2 * first.size, np.float32)
+        self._optimum = first + _RELAXATION * self.noise() / 2
 
-    def add(self, step_seconds: float, skewed: bool = False, samples: int = 100) -> Device:
+    def add(self, step_seconds: float, skewed: bool = False, samples: int = 100) -> None:
         """Start a device that lists the one before it. On skewed data each has an optimum of its own."""
-        training, nodes, index = self._settings.training, self._settings.gossip.min_nodes, len(self.devices)
-        optimum = self._first + _RELAXATION * (self._move * self._noise[: self._first.size] / 2)
-        optimum += skewed * _RELAXATION * self.noise()
-        # Momentum would carry one gap into the next, so that even data would look skewed.
-        plain = TrainingSettings.model_validate({"momentum": 0, "clip_norm": 0})
-        peak = {"learning_rate": 1 / _RELAXATION}  # A step is then about as long as `move`.
-        setup = Setup(
-            self._settings.gossip,
-            training.steps,
-            partial(learning_rate, training.model_copy(update=peak)),
-            partial(_Learner, self, self._layout, self._first, plain, optimum),
-            peers=[f"n{(index - 1) % nodes}"],
-            samples=samples,
-            step_seconds=step_seconds,
-            tick_seconds=0.25,
-        )
-        self.devices.append(Device(self, f"n{index}", setup).start())
-        return self.devices[-1]
+        gossip, index = self.settings.gossip, len(self.devices)
+        training = self.settings.training.model_copy(update={"learning_rate": 1 / _RELAXATION})
+        learner = partial(_Learner, self, self._optimum + skewed * _RELAXATION * self.noise())
+        setup = partial(Setup, gossip, training.steps, partial(learning_rate, training), learner)
+        peers = [f"n{(index - 1) % gossip.min_nodes}"]
+        chosen = setup(peers=peers, samples=samples, step_seconds=step_seconds, tick_seconds=0.25)
+        self.devices.append(Device(self, f"n{index}", chosen).start())
 
     def noise(self) -> Floats:
         """A window on one long draw, because fresh draws would take most of the time."""
         return self._move * self._noise[self.rng.randrange(self._move.size) :][: self._move.size]
 
-    @property
-    def taken(self) -> int:
-        return sum(device.taken for device in self.devices)
-
-    def run_job(self) -> Outcome:
-        """Where the nodes adapt to their data, the first quarter of the steps is left uncounted."""
-        skipped = self._settings.training.steps // 4 * self._settings.gossip.passes
-        self._wait(lambda: self.taken >= skipped and Phase.TRAINING in self._phases)
-        self.tallies.clear()
-        began = ended = self.now
-        before, seen = self.taken, [self._snapshots()]
-        while min(self._phases) < Phase.SETTLING:
-            goal = self.taken + len(self.devices)
-            self._wait(lambda: self.taken >= goal or min(self._phases) >= Phase.SETTLING)  # noqa: B023
-            seen.append(self._snapshots())
-            # The news that the steps are spent takes a while, which must not be scaled up with them.
-            ended = self.now if self.taken >= goal else ended
-        self.finish()
-        finished = [
-            (new.usual_exchange, new.values_exchanged - old.values_exchanged, new.exchanges - old.exchanges)
-            for earlier, later in pairwise(seen)
-            for old, new in zip(earlier, later, strict=True)
-            if new.usual_exchange and new.exchanges > old.exchanges
-        ]
-        kinds = [(usual, values / count) for usual, values, count in finished]
-        usual, values = mode(kinds or [(UsualExchange("sweep", 0, 0), 0.0)])
-        tally = max(self.tallies[False, usual.kind], self.tallies[False, "mixing"], key=attrgetter("bytes"))
-        # A strategy with frames of its own shows its exchanges only in the snapshots.
-        tally.exchanges = tally.exchanges or sum(count for *_, count in finished) / 2
-        settling = max(ended, *self._busy_until.values()) - ended
-        return Outcome(usual, values, tally, self.taken - before, ended - began, settling)
-
-    def finish(self) -> None:
-        self._wait(lambda: self._phases == {Phase.DONE})
-
-    @property
-    def _phases(self) -> set[Phase]:
-        return {device.gossip.phase for device in self.devices}
-
-    def _snapshots(self) -> list[Snapshot]:
-        return [device.gossip.snapshot(self.now) for device in self.devices]
+    def finish(self, uncounted_steps: int = 0) -> None:
+        self._wait(lambda: sum(device.taken for device in self.devices) >= uncounted_steps)
+        self.training.clear()
+        self._wait(lambda: all(device.gossip.phase is Phase.DONE for device in self.devices))
 
     def _wait(self, until: Callable[[], bool]) -> None:
-        if not (until() or self.run(_LONGEST, until)):
+        if not (until() or self.run(2000, until)):
             raise MoniquaError("The simulated job did not finish. Try a faster --link, or other settings.")
-
-    def wire_bytes(self, message: bytes) -> float:
-        return 0 if Frame.FromString(message).WhichOneof("body") in _UPKEEP else with_headers(len(message))
 
     def carry_out(self, host: Host, traffic: Traffic) -> None:
         super().carry_out(host, traffic)
-        if isinstance(traffic, Send) and (end := self.ends[host].get(traffic.link)) and end.far:
-            for message in traffic.messages:
-                tally, kind = self._tally(host, frame := Frame.FromString(message)), frame.WhichOneof("body")
-                tally.frames += 1
-                tally.bytes += len(message) + FRAMING
-                tally.wire_bytes += with_headers(len(message))
-                if kind not in _UPKEEP:
-                    link, arrival = tuple(sorted((host.name, end.far.host.name))), end.far.last_arrival
-                    tally.seconds += max(arrival - max(self.now, self._busy_until[link]), 0)
-                    self._busy_until[link] = max(self._busy_until[link], arrival)
-
-    def _tally(self, host: Host, frame: Frame) -> Tally:
-        turn, kind, settling = frame.turn, frame.WhichOneof("body") or "", host.gossip.phase >= Phase.SETTLING
-        if kind != "turn":
-            return self.tallies[settling, kind if kind in _UPKEEP else "mixing"]
-        name = Terms.Kind.Name(turn.terms.kind).lower() if turn.HasField("terms") else "mixing"
-        tally = self._exchanges.get(turn.seed) or self.tallies[settling, name]
-        self._exchanges[turn.seed], tally.bits = tally, max(tally.bits, turn.terms.bits)
-        if turn.codes and turn.seed not in self._answered:  # An invitation that is refused does not count.
-            self._answered.add(turn.seed)
-            tally.exchanges += 1
-        return tally
-
-
-def with_headers(size: float) -> float:
-    """What --max-rate charges for a message. At one byte a second, the delay is the number of bytes."""
-    return Pacer(1).delay(round(size), 0)
+        counts = self.ending if host.gossip.phase >= Phase.SETTLING else self.training
+        for message in traffic.messages if isinstance(traffic, Send) else ():
+            frame = Frame.FromString(message)
+            turn, kind = frame.turn, frame.WhichOneof("body") or ""
+            if turn.HasField("terms"):
+                self._exchanges[turn.seed] = counts[Terms.Kind.Name(turn.terms.kind).lower()]
+                self._exchanges[turn.seed].terms.append((turn.terms.bits, turn.terms.rank))
+            # A round of lockstep sends no terms, since both ends know them.
+            count = self._exchanges.get(turn.seed) or counts["round" if kind in ("turn", "ready") else kind]
+            count.frames, count.bytes = count.frames + 1, count.bytes + len(message) + FRAMING
+            count.wire_bytes += with_headers(len(message))
+            count.seeds.update([turn.seed] if turn.codes else [])
 
 
 class _Learner(Quadratic):
-    def __init__(
-        self, fleet: Fleet, layout: Layout, first: Floats, settings: TrainingSettings, optimum: Floats
-    ) -> None:
-        super().__init__(layout, first, settings, optimum, 0, np.random.default_rng(0))
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, optimum: Floats) -> None:
+        # Momentum would carry one gap into the next, so that even data would look skewed.
+        plain = TrainingSettings.model_validate({"momentum": 0, "clip_norm": 0})
+        super().__init__(fleet.layout, fleet.first, plain, optimum, 0, np.random.default_rng(0))
+        self._noise_of = fleet.noise
 
     def gradient_at(self, weights: Floats) -> float:
-        np.multiply(self._fleet.noise(), np.float32(_RELAXATION), out=self.outputs)
-        self.outputs += weights
-        self.outputs -= self._optimum
+        self.outputs[:] = self._noise_of() * np.float32(_RELAXATION) + weights - self._optimum
         self.outputs[self._trained :] *= np.float32(-1 / _RELAXATION)
         return 1
