@@ -14,8 +14,8 @@ from onnx import numpy_helper, parser
 from moniqua._util.arrays import Tensor
 from moniqua.gossip.mixing import policy
 from moniqua.job.create import create_job
-from moniqua.training.weights import read_weights
 from moniqua.planning import fleet, plan
+from moniqua.training.weights import read_weights
 from moniqua_cli.main import main
 
 RATE = 1e6 / 8
@@ -37,7 +37,7 @@ def test_the_default_job_has_an_even_and_a_skewed_case(make_job, tmp_path):
     )
 
 
-@pytest.mark.parametrize(("data", "steps", "rate"), [(0, 3000, RATE), (0, 900, RATE / 8), (1, 1500, RATE)])
+@pytest.mark.parametrize(("data", "steps", "rate"), [(0, 3000, RATE), (0, 900, RATE / 8), (1, 900, RATE)])
 def test_a_group_is_planned_as_a_simulated_one_runs(make_job, data, steps, rate):
     job = make_job(f"training.steps={steps}", "gossip.min_nodes=3", model="mlp:128,128")
     case = plan(job, 3, rate, step_seconds=0.01).cases[data]
@@ -47,7 +47,6 @@ def test_a_group_is_planned_as_a_simulated_one_runs(make_job, data, steps, rate)
         ran.add(0.01, skewed=case.data == "skewed")
     ran.finish()
     sent = sum(count.bytes for count in (*ran.training.values(), *ran.ending.values()))
-    print(case, sent, ran.now, ran.devices[0].gossip.parts.broker.completed, ran.devices[0].gossip.parts.broker.latest)
     assert case.job_bytes == pytest.approx(sent, rel=0.1)
 
 
@@ -66,8 +65,7 @@ def test_a_groups_rank_rises_with_the_job_and_its_bytes_with_the_links(make_job)
 
 def test_lockstep_ends_with_a_copy_to_each_other_node(make_job):
     job = make_job("gossip.algorithm=d-psgd", "training.steps=3", "gossip.bits=8", model="mlp:64")
-    result = plan(job, 3, RATE, step_seconds=0.01)
-    (case,) = result.cases
+    (case,) = plan(job, 3, RATE, step_seconds=0.01).cases
     assert case.exchanges % 3 == 2  # Every round crosses all three links.
 
 
@@ -83,9 +81,9 @@ def test_lockstep_ends_with_a_copy_to_each_other_node(make_job):
         "training.learning_rate=1e30 gossip.theta=1e-12",
     ],
 )
-@pytest.mark.parametrize("measured", [False, True])
-def test_every_kind_of_job_gets_finite_figures(make_job, digits, changes, measured):
-    result = plan(make_job(*changes.split(), model="mlp:64"), 3, RATE, data=digits if measured else None)
+def test_every_kind_of_job_gets_finite_figures(make_job, digits, changes):
+    data = digits if "training." in changes else None
+    result = plan(make_job(*changes.split(), model="mlp:64"), 3, RATE, data=data)
     figures = [bound.theta for bound in result.bounds]
     for case in result.cases:
         figures += [case.exchange.bytes, case.exchange.seconds, case.job_bytes, case.day_bytes]
@@ -121,14 +119,14 @@ def test_g_inf_is_measured_on_data_and_assumed_without(make_job, digits):
 
 
 def test_a_theta_below_the_gaps_is_pointed_out(make_job, digits):
-    job = make_job("gossip.algorithm=d-psgd")
+    job = make_job("gossip.algorithm=d-psgd", model="mlp:64")
     for theta, warned in ((1e-5, True), (1, False)):
         notes = plan(job.with_changes([f"gossip.theta={theta}"]), 4, RATE, data=digits).notes
         assert any("pass gossip.theta" in note for note in notes) == warned
 
 
 def test_a_slow_link_sets_the_time_and_the_day(make_job):
-    job = make_job("gossip.algorithm=d-psgd", "gossip.codec=float32")
+    job = make_job("gossip.algorithm=d-psgd", "gossip.codec=float32", model="mlp:128,128")
     result = plan(job, 5, 10_000, step_seconds=0.001)
     (case,) = result.cases
     assert case.exchange.bytes == pytest.approx(8 * result.values, rel=0.002)

@@ -32,32 +32,30 @@ def local(folder, digits, nodes, *more):
 def test_a_lockstep_job_sends_the_planned_bytes(make_job, digits, tmp_path, nodes, changes):
     (case,) = plan(make_job(*changes.split(), model="mlp:512,512"), nodes, RATE, data=digits).cases
     sent = local(tmp_path, digits, nodes)["bytes_sent"]
-    print("RATIO", case.job_bytes / sent)
     assert case.job_bytes == pytest.approx(sent, rel=0.1)
 
 
 def test_a_group_on_sorted_data_sends_the_planned_bytes(make_job, digits, tmp_path):
     _, case = plan(make_job("gossip.rank=8", "training.steps=1200"), 3, RATE).cases
     sent = local(tmp_path, digits, 3, "--split=sorted")["bytes_sent"]
-    print("RATIO", case.job_bytes / sent)
     assert case.job_bytes == pytest.approx(sent, rel=0.1)
 
 
 def test_passes_and_sweeps_each_send_the_planned_bytes(make_job, digits, tmp_path):
-    changes = "gossip.group=2 gossip.rank=8 gossip.bits=4 gossip.every=2 training.steps=1000"
+    changes = "gossip.group=2 gossip.rank=8 gossip.bits=4 gossip.every=1 training.steps=1000"
     job = make_job(*changes.split(), model="mlp:512,512")
     case, real = plan(job, 2, RATE).cases[0], local(tmp_path, digits, 2)
-    # Timing decides how many were sweeps, which the count of values gives away.
+    # Timing decides how many were sweeps, which the count of values gives away. It counts the exact copy as
+    # sweeps too, so there must be enough passes to keep that a small share.
     exchanges = sum(node["exchanges"] for node in real["nodes"]) / 2
     beyond_passes = real["float32_bytes"] / 8 - exchanges * case.exchange.values
     sweeps = beyond_passes / (case.sweep.values - case.exchange.values)
     expected = (exchanges - sweeps) * case.exchange.bytes + sweeps * case.sweep.bytes
-    print("RATIO", expected / real["bytes_sent"], case, real["bytes_sent"], sweeps)
     assert expected == pytest.approx(real["bytes_sent"], rel=0.1)
 
 
-def done(child):
-    while (status := child.status()).state != "done":
+def reach(child, state):
+    while (status := child.status()).state != state or not status.fleet_steps:
         assert status.state != "failed"
         time.sleep(0.1)
     return status
@@ -70,18 +68,20 @@ def test_a_daemon_takes_the_planned_memory_and_a_newcomer_the_planned_bytes(make
     planned = plan(make_job(*changes, model="mlp:3000,3000"), 2, RATE, data=digits)
     children = [Child(tmp_path / "first", [f"--job={tmp_path / 'job'}", f"--data={digits}", "--threads=1"])]
     try:
-        address = done(children[0]).address
+        address = reach(children[0], "done").address
         while not list(children[0].state.glob("checkpoint-*")):
             time.sleep(0.1)
         status = Path(f"/proc/{children[0]._process.pid}/status").read_text()
         peak = 1024 * int(re.search(r"VmHWM:\s+(\d+)", status)[1])
+        # The plan is for joining in mid-run. A finished job would add an exact copy.
+        children[0].client.pause()
+        children[0].client.extend(10)
         joining = [f"--token-file={tmp_path / 'job/token'}", f"--peers={address}", "--no-data"]
         children.append(Child(tmp_path / "second", joining))
-        received = done(children[1]).bytes_received
+        received = reach(children[1], "training").bytes_received
     finally:
         for child in children:
             child.terminate()
             child.wait()
-    print("RATIO", planned.memory_bytes / peak, planned.join.weights_bytes / received)
     assert planned.memory_bytes == pytest.approx(peak, rel=0.25)
     assert planned.join.weights_bytes == pytest.approx(received, rel=0.1)

@@ -81,8 +81,7 @@ def plan(
     notes = list(_notes(job, nodes, weights.size, steps, step_seconds is not None, beats[1] / rate))
     if any(each.mismatches for each in forecasts.values()):
         notes.append("Gaps of a step's size pass gossip.theta, and such blocks would not mix. Raise it.")
-    copies, job_bytes = pairs.copies(), len(job.to_bytes())
-    joining = with_headers(job_bytes) / rate + sum(copy.seconds for copy in copies)
+    copy, job_bytes = pairs.copy(), len(job.to_bytes())
     sample = next(dataset.each(1)).inputs if dataset else {}
     shapes = {name: array.shape[1:] for name, array in sample.items()}
     memory, export_memory = node_memory(job, weights.size, shapes)
@@ -95,7 +94,7 @@ def plan(
         values=weights.size,
         step_seconds=seconds,
         cases=cases,
-        join=Join(job_bytes, sum(copy.bytes for copy in copies), joining),
+        join=Join(job_bytes, copy.bytes, with_headers(job_bytes) / rate + copy.seconds),
         memory_bytes=memory,
         export_memory_bytes=export_memory,
         graph=graph,

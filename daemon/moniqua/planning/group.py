@@ -10,7 +10,7 @@ from moniqua._util.arrays import Layout
 from moniqua.gossip.link import FRAMING
 from moniqua.gossip.mixing.group import policy
 from moniqua.gossip.mixing.group.gauges import SkewGauge
-from moniqua.gossip.mixing.group.passes import _LOCAL_LEAD
+from moniqua.gossip.mixing.group.pacing import _LOCAL_LEAD
 from moniqua.gossip.mixing.group.routes import _FAN_OUT, MAX_TREES
 from moniqua.gossip.mixing.group.shape import Shape
 from moniqua.job.settings import Settings

@@ -1,5 +1,6 @@
 """What passes between pairs of neighbours: it is counted in a short simulated job, and then scaled."""
 
+from collections.abc import Iterator
 from math import ceil
 from statistics import mode
 
@@ -13,6 +14,8 @@ from moniqua.job.settings import Settings
 from moniqua.planning.costs import Cost, Deployment, Forecast, Period, with_headers
 from moniqua.planning.fleet import MOST_NODES, Count, Fleet, shrink
 
+_FEW_STEPS = 24  # A simulated node takes this many where its pace is fixed.
+_ADAPTING, _COUNTED = 50, 150  # Otherwise it takes these, first to adapt to its data and then to be counted.
 _MOST_EVERY = 4  # Sweeps are simulated at most this many steps apart, and their number is then corrected.
 _SLOWEST_STEP = 0.3  # A longer step or round trip would only add beats, so the virtual clock runs faster.
 
@@ -30,41 +33,46 @@ class Pairs:
         # With longer steps, neighbours would take each other to have exploded.
         self._move *= np.float32(min((norm(self._first) + 1) / 100 / (norm(self._move) or 1), 1))
 
-    def copies(self) -> list[Cost]:
-        """A newcomer copies the weights roughly, and later exactly."""
-        fleet = self._run(2, 4, algorithm="ad-psgd", rank=0, every=1)
-        fleet.ending.clear()
+    def copy(self) -> Cost:
+        """A newcomer's copy of the weights."""
+        fleet = self._run(1, 4, algorithm="ad-psgd", rank=0)
         fleet.add(1, samples=0)
         fleet.finish()
-        return [self._cost("copy", fleet.training["copy"]), self._cost("exact", fleet.ending["exact"])]
+        return self._cost("copy", fleet.training["copy"])
 
     def forecast(self, skewed: bool) -> Forecast:
-        real, gossip, total = self._real, self._settings.gossip, self._settings.training.steps
-        nodes, usual = min(real.nodes, MOST_NODES), "pass" if gossip.passes else "sweep"
+        real, gossip = self._real, self._settings.gossip
+        nodes, kind = min(real.nodes, MOST_NODES), "pass" if gossip.passes else "sweep"
         if gossip.lockstep or (gossip.every != "auto" and not gossip.passes):  # The pace is fixed.
             between: float = 1 if gossip.every == "auto" else gossip.every
-            fleet = self._run(nodes, 24, skewed, every=min(between, _MOST_EVERY))
-        else:  # The nodes adapt to their data during the first quarter, which is left out.
-            fleet = self._run(nodes, 200, skewed, uncounted=50)
-            between = nodes * 150 / max(2 * len(fleet.training[usual].seeds), 1)
-        counts, links = fleet.training, real.nodes * real.degree / 2
-        bits = (fleet.devices[0].gossip.parts.broker.latest or Cost()).bits
-        cost = self._cost(usual, counts.pop("round" if gossip.lockstep else usual, Count()), bits)
-        turns, stepping = total / real.nodes / between, between * real.step_seconds
-        if gossip.lockstep:  # Steps wait for each round, which crosses every link.
-            training = Period(cost, turns * links, turns * (stepping + real.degree * cost.seconds))
-            # The news that all agree takes one more round for each further node.
-            rounds = len(fleet.ending["round"].seeds) / (nodes if nodes > 2 else 1) + real.nodes - nodes
-            ending = [self._each(self._cost(usual, fleet.ending["round"], bits), rounds * real.degree)]
+            fleet = self._run(nodes, _FEW_STEPS, skewed, every=min(between, _MOST_EVERY))
         else:
-            training = Period(cost, turns * real.nodes / 2, turns * max(stepping, cost.seconds))
-            closing = [("sweep", fleet.ending), ("pass", fleet.ending), ("sweep", counts)]
-            ending = [self._each(self._cost(k, c[k]), 2 * len(c[k].seeds) / nodes) for k, c in closing]
+            fleet = self._run(nodes, _ADAPTING + _COUNTED, skewed, uncounted=_ADAPTING)
+            between = nodes * _COUNTED / max(2 * len(fleet.training[kind].seeds), 1)
+        brokers = [device.gossip.parts.broker for device in fleet.devices]
+        usual = fleet.training.pop("round" if gossip.lockstep else kind, Count())
+        cost = self._cost(kind, usual, brokers[0].latest.bits if brokers[0].latest else 0)
+        turns, stepping = self._settings.training.steps / real.nodes / between, between * real.step_seconds
+        if gossip.lockstep:  # Steps wait for each round, which crosses every link.
+            training = self._each(cost, turns * real.degree)
+            seconds = training.seconds + turns * stepping
+        else:
+            training = self._each(cost, turns)
+            seconds = max(training.seconds, turns * stepping)
+        ending, mismatches = list(self._ending(fleet, cost.bits)), sum(each.mismatches for each in brokers)
+        return Forecast([training._replace(seconds=seconds)], ending, between, mismatches)
+
+    def _ending(self, fleet: Fleet, bits: int) -> Iterator[Period]:
+        """The nodes settle as in the short job, and then one node's weights spread hop by hop."""
+        real, nodes = self._real, len(fleet.devices)
+        if rounds := fleet.ending.get("round"):  # The news that all agree takes a round for each node.
+            further = (real.nodes - nodes) * real.degree
+            yield self._each(self._cost("sweep", rounds, bits), 2 * len(rounds.seeds) / nodes + further)
+        for kind, counts in ("sweep", fleet.ending), ("sweep", fleet.training), ("pass", fleet.ending):
+            yield self._each(self._cost(kind, counts[kind]), 2 * len(counts[kind].seeds) / nodes)
         exact = self._cost("exact", fleet.ending["exact"])
-        copies = len(fleet.ending["exact"].seeds) / (nodes - 1)  # It spreads from one node, hop by hop.
-        ending.append(Period(exact, copies * (real.nodes - 1), copies * real.hops * exact.seconds))
-        mismatches = sum(device.gossip.parts.broker.mismatches for device in fleet.devices)
-        return Forecast([training], ending, between, mismatches)
+        tries = len(fleet.ending["exact"].seeds) / (nodes - 1)
+        yield Period(exact, tries * (real.nodes - 1), tries * real.hops * exact.seconds)
 
     def _each(self, cost: Cost, count: float) -> Period:
         """Each node takes part in `count` exchanges, one after another."""
