@@ -32,10 +32,10 @@ class Cost:
 
 
 class Period(NamedTuple):
-    """A part of a job, in which the whole fleet makes `count` exchanges of one cost."""
+    """A part of a job, in which the whole fleet makes exchanges of one cost."""
 
     cost: Cost
-    count: float
+    exchanges: float
     seconds: float
 
 
@@ -65,7 +65,7 @@ class Forecast(NamedTuple):
         rows = [(n * c.bytes, n * c.wire_bytes, n, seconds) for c, n, seconds in self.training + self.ending]
         training, (size, _, count, seconds) = np.sum(rows[: len(self.training)], 0), np.sum(rows, 0).tolist()
         sent, wire = (86_400 * (training[:2] / training[3] / nodes + upkeep)).round().astype(int).tolist()
-        usual = max(self.training, key=lambda period: period.count * period.cost.bytes).cost
+        usual = max(self.training, key=lambda period: period.exchanges * period.cost.bytes).cost
         sweep = next((cost for cost, *_ in self.ending + self.training if cost.kind == "sweep"), Cost())
         size = round(size + upkeep[0] * nodes * seconds)
         return Case(data, usual, sweep, self.steps_between, round(count), size, seconds, sent, 2 * wire)

@@ -73,13 +73,13 @@ class Fleet(Network):
         self.training, self.ending = defaultdict[str, Count](Count), defaultdict[str, Count](Count)
         self._exchanges: dict[int, Count] = {}
         self._noise = np.random.default_rng(0).standard_normal(2 * first.size, np.float32)
-        self._optimum = first + _RELAXATION * self.noise() / 2
+        self._optimum = first + np.float32(_RELAXATION / 2) * self.noise()
 
     def add(self, step_seconds: float, skewed: bool = False, samples: int = 100) -> None:
         """Start a device that lists the one before it. On skewed data each has an optimum of its own."""
         gossip, index = self.settings.gossip, len(self.devices)
         training = self.settings.training.model_copy(update={"learning_rate": 1 / _RELAXATION})
-        learner = partial(_Learner, self, self._optimum + skewed * _RELAXATION * self.noise())
+        learner = partial(_Learner, self, self._optimum + np.float32(skewed * _RELAXATION) * self.noise())
         setup = partial(Setup, gossip, training.steps, partial(learning_rate, training), learner)
         peers = [f"n{(index - 1) % gossip.min_nodes}"]
         chosen = setup(peers=peers, samples=samples, step_seconds=step_seconds, tick_seconds=0.25)
