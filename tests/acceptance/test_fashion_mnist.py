@@ -51,7 +51,7 @@ def test_default_settings_reach_the_accuracy_on_every_node(lab):
     scores = [100 * np.mean(session.run(None, {"x": x})[0].argmax(1) == y) for session in sessions]
     print("accuracy of each export:", *(f"{score:.2f}" for score in scores))
     assert all(daemon.status().steps for daemon in daemons)
-    assert min(scores) >= 87.5 and max(scores) - min(scores) <= 0.2
+    assert min(scores) >= 87.5 and len({daemon.export() for daemon in daemons}) == 1
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")

@@ -44,6 +44,7 @@ def test_nodes_behind_nat_meet_through_one_without_data(lab):
     assert {node["name"]: node["steps"] > 0 for node in nodes} == {"n1": True, "n2": True, "hub": False}
     assert hidden[0].neighbours() == {"hub"}
     assert lab.accuracy(hub.export()) > 0.8  # each half of the data alone allows about 0.5
+    assert len({daemon.export() for daemon in (hub, *hidden)}) == 1
     hidden[0].run("stop", "--all")
     assert [daemon.process.wait(30) for daemon in (hub, *hidden)] == [0, 0, 0]
 
@@ -139,7 +140,7 @@ def test_a_partition_heals_into_one_model(lab, until_done):
         stand_at(fleet, 50)
         release(fleet)
     until(lambda: one_model(fleet), 180)
-    assert spread(lab, fleet) < 0.2
+    until(lambda: len({daemon.export() for daemon in fleet}) == 1)
     assert min(lab.accuracy(daemon.export()) for daemon in fleet) > floor
 
 
@@ -161,7 +162,7 @@ def test_a_joiner_turns_to_another_donor_when_one_dies(lab):
     dying.kill()
     late.reach("done")
     assert re.findall(r"(\w+) is ahead", late.log) == [dying.name, other.name]
-    assert spread(lab, [other, late]) < 0.05
+    assert late.export() == other.export() == before
     assert lab.accuracy(other.export()) >= lab.accuracy(before) > 0.9
 
 

@@ -190,6 +190,15 @@ def test_a_node_whose_steps_take_very_long_is_not_waited_for():
     assert first.taken - before > 200
 
 
+def test_steps_of_minutes_do_not_break_a_group():
+    net = Network(total=24, min_nodes=3, step=120, tick=0.25)
+    nodes = net.fleet(3)
+    net.reach(6, within=600)
+    epoch = nodes[0].strategy.epoch
+    net.finish(within=1200)
+    assert nodes[0].strategy.epoch == epoch and all(7 <= node.taken <= 9 for node in nodes)
+
+
 def test_a_fleet_whose_groups_keep_breaking_mixes_in_pairs_and_ends():
     net = Network(total=300, min_nodes=3)
     net.tap = lambda end, data: b"" if Frame.FromString(data).HasField("share") else data

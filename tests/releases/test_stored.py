@@ -178,12 +178,14 @@ def test_a_finished_fleet_stays_done_until_it_is_extended(tmp_path, stack, case)
     fleet = StoredFleet(tmp_path, case, "done")
     nodes = fleet.start(stack)
     before = finish(nodes)
-    for name, node, status in zip(NODES, nodes, before, strict=True):
+    # That release ended with a model on each node, and one of them becomes the result.
+    until(lambda: len({node.export() for node in nodes}) == 1)
+    assert tensors(nodes[0].export()) in [tensors(fleet.exported_by_the_release(name)) for name in NODES]
+    for name, status in zip(NODES, before, strict=True):
         assert (status.steps, status.fleet_steps) == (
             fleet.last(name, "steps"),
             fleet.last(name, "fleet_steps"),
         )
-        assert tensors(node.export()) == tensors(fleet.exported_by_the_release(name))
     nodes[0].extend(200)
     until(lambda: all(node.status().fleet_steps >= before[0].fleet_steps + 200 for node in nodes))
     finish(nodes)

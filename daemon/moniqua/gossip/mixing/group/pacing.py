@@ -15,6 +15,7 @@ class Pacing:
     def __init__(self, census: Census) -> None:
         self._census = census
         self._wanted = self._counted = census.taken  # Earlier passes have had `_counted` steps.
+        self._offered: int | None = None  # The count was this when the node contributed to the present pass.
         self._deadline: float | None = None
         self._not_before = 0.0
         self._missed = 0  # So many passes have gone by without the step that is owed.
@@ -43,8 +44,9 @@ class Pacing:
             self._deadline, self._missed = now + patience_seconds(terms) if stepping else None, 0
         else:
             self._missed += not idle
-        self._wanted = (self._counted if terms.local else taken) + terms.steps
-        self._not_before = now + _IDLE_SECONDS * idle
+        owed = self._offered is not None  # The last pass was cut short, and its steps are still pending.
+        self._wanted = (self._counted if terms.local or owed else taken) + terms.steps
+        self._not_before, self._offered = now + _IDLE_SECONDS * idle, None
 
     def forgive(self) -> None:
         """A new group gives a step that is under way a new deadline."""
@@ -55,7 +57,10 @@ class Pacing:
         waiting = stepping and self._deadline is not None and now <= self._deadline
         return self._census.taken >= self._wanted or (not waiting and now >= self._not_before)
 
-    def count(self) -> int:
-        """The steps since the last contribution."""
-        steps, self._counted = self._census.taken - self._counted, self._census.taken
-        return steps
+    def offer(self) -> int:
+        """The steps that go into this pass."""
+        self._offered = self._census.taken
+        return self._offered - self._counted
+
+    def commit(self) -> None:
+        self._counted, self._offered = self._counted if self._offered is None else self._offered, None

@@ -172,7 +172,7 @@ class Passes:
     def _contribute(self, reduction: Reduction) -> None:
         assert self._pending
         census, tally, skew = self._census, self._speed.tally() if self._share else Tally(), self._skew.skew
-        tally.steps = self._pacing.count()
+        tally.steps = self._pacing.offer()
         tally.skew, tally.unmeasured = skew or 0, skew is None and bool(self._share)
         self._own, self._stepped = self._pending.project(self._projection, self._share), bool(tally.steps)
         if not norm(self._own) <= min(LARGEST, self._weights.farthest if self.terms.local else LARGEST) / 2:
@@ -217,6 +217,7 @@ class Passes:
         if self._stepped and self._share:
             whole = self._shape.whole[:: self._shape.whole.size // _SKEW_VALUES + 1]
             self._skew.learn(self._own[whole] - np.float32(self._share) * mean[whole])
+        self._pacing.commit()
         parts.broker.count_pass(links_of(self._trees), self.terms, mean.size, now)
         self.clock, self.applied = decision.clock, min(self.applied + decision.tally.steps, MAX_STEPS)
         self.number, self._sums = self.number + 1, reduction.sums

@@ -16,6 +16,7 @@ from moniqua.gossip.link import SILENCE, Link
 from moniqua.gossip.membership.roster import MAX_STEPS
 from moniqua.gossip.mixing.group.formation import Epoch, Formation, branches, links_of, make_plan
 from moniqua.gossip.mixing.group.passes import Passes
+from moniqua.gossip.mixing.group.policy import patience_seconds
 from moniqua.gossip.mixing.group.watchdog import Watchdog
 from moniqua.gossip.mixing.pairwise import Pairwise
 from moniqua.gossip.mixing.strategy import Strategy
@@ -191,7 +192,8 @@ class Group(Strategy):
         self._pairs.advance(now)
 
     def _must_regroup(self, links: list[Link], now: float) -> bool:
-        limit = max(_STUCK_SECONDS, _STUCK_PASSES * self.passes.terms.pass_seconds)
+        terms = self.passes.terms
+        limit = max(_STUCK_SECONDS, _STUCK_PASSES * terms.pass_seconds, 2 * patience_seconds(terms))
         stuck = now - self._progress_at > limit and bool(self.awaited)
         if formation := self._formation:
             return stuck or bool(formation.parent and formation.parent not in links)
