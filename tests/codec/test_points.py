@@ -68,6 +68,15 @@ def test_an_exact_copy_takes_bits_by_the_gap(seed, gap, most_bits):
     assert again.tobytes() == wanted.tobytes() == copied.tobytes() and bits < most_bits
 
 
+@pytest.mark.parametrize("gap", [1e-6, 1e-5, 1e-4])
+def test_a_nearby_point_of_the_same_lattice_is_told_apart(gap):
+    wanted = normal(12_345)
+    own = wanted + np.float32(gap) * normal(wanted.size, 1)
+    for values in (wanted, own):
+        snap(values, cut((Piece(wanted.size, True),)), GRID)
+    assert (own != wanted).any() and exact_copy(own, wanted)[0].tobytes() == wanted.tobytes()
+
+
 def test_values_off_the_lattice_are_copied_exactly_too():
     wanted = normal(5000)
     assert exact_copy(wanted + np.float32(1e-3), wanted)[0].tobytes() == wanted.tobytes()

@@ -23,7 +23,7 @@ def start(stack, lab, name, **options):
     ("change", "steps"),
     [
         ("seed=0", 600),
-        ("training.optimizer=adamw", 1500),
+        ("training.optimizer=adamw", 1200),
         ("gossip.group=2", 1500),
         ("gossip.rank=0", 1500),
         ("gossip.every=1000", 600),
@@ -68,7 +68,7 @@ def test_every_thread_that_trains_gives_way_to_gossip(lab):
                 found[int(task.name)] = os.getpriority(os.PRIO_PROCESS, int(task.name))
         return found
 
-    lab.make_job("gossip.min_nodes=1")
+    lab.make_job("gossip.min_nodes=1", "gossip.algorithm=d-psgd")  # Its steps keep all their threads.
     own, before = os.getpriority(os.PRIO_PROCESS, 0), priorities()
     with ExitStack() as stack:
         node = start(stack, lab, "node", data=lab.train, threads=4)

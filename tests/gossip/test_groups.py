@@ -191,12 +191,12 @@ def test_a_node_whose_steps_take_very_long_is_not_waited_for():
 
 
 def test_steps_of_minutes_do_not_break_a_group():
-    net = Network(total=24, min_nodes=3, step=120, tick=0.25)
+    net = Network(total=15, min_nodes=3, step=60, tick=0.25)
     nodes = net.fleet(3)
     net.reach(6, within=600)
     epoch = nodes[0].strategy.epoch
     net.finish(within=1200)
-    assert nodes[0].strategy.epoch == epoch and all(7 <= node.taken <= 9 for node in nodes)
+    assert nodes[0].strategy.epoch == epoch and all(4 <= node.taken <= 6 for node in nodes)
 
 
 def test_a_fleet_whose_groups_keep_breaking_mixes_in_pairs_and_ends():

@@ -89,7 +89,8 @@ class ExactServer(Side):
         header = np.zeros(len(blocks), _HEADER)
         header["exponent"] = _exponents(values, blocks, grid.step)
         steps, scales = _steps(header["exponent"]), np.sqrt((gaps**2).mean(axis=1))
-        bits = np.ceil(np.log2(_PERIOD * scales / steps + 1)).astype(np.int64)
+        # Two points of one lattice may differ by a whole step in a few places, however small their gap.
+        bits = np.ceil(np.log2(_PERIOD * scales / steps + 3)).astype(np.int64) * (scales > 0)
         # A block that snapping would change is not on the lattice.
         snapped = values.copy()
         points.decode(np.frombuffer(b"", np.uint8), blocks, grid.seed, steps, 0 * bits, snapped)

@@ -10,8 +10,8 @@ from moniqua._util.arrays import Layout
 from moniqua.gossip.link import FRAMING
 from moniqua.gossip.mixing.group import policy
 from moniqua.gossip.mixing.group.gauges import SkewGauge
-from moniqua.gossip.mixing.group.pacing import _LOCAL_LEAD
-from moniqua.gossip.mixing.group.routes import _FAN_OUT, MAX_TREES
+from moniqua.gossip.mixing.group.pacing import LOCAL_LEAD
+from moniqua.gossip.mixing.group.routes import FAN_OUT, MAX_TREES
 from moniqua.gossip.mixing.group.shape import Shape
 from moniqua.job.settings import Settings
 from moniqua.planning.costs import Cost, Deployment, Forecast, Period, with_headers
@@ -31,12 +31,11 @@ def forecast_group(settings: Settings, layout: Layout, real: Deployment, skewed:
     while taken < total:
         cost = price(terms.rank, terms.bits)
         # Local steps go on during a pass, up to a limit. Otherwise the step and the pass take turns.
-        steps = min(max(cost.seconds / step, terms.steps), _LOCAL_LEAD * terms.steps) if terms.local else 1
+        steps = min(max(cost.seconds / step, terms.steps), LOCAL_LEAD * terms.steps) if terms.local else 1
         steps = min(steps, total - taken)
         lasts = max(steps * step, cost.seconds) if terms.local else step + cost.seconds
-        count = min(
-            passes.total() // 500 + 1, (total - taken) // steps
-        )  # Late in a job, terms seldom change.
+        # Late in a job, terms seldom change.
+        count = min(passes.total() // 500 + 1, (total - taken) // steps)
         passes[cost] += int(count)
         seconds[cost], taken = seconds.get(cost, 0) + count * lasts, taken + count * steps
         gauge.learn(np.ones(1, np.float32))  # It says only when a node would know its skew.
@@ -58,6 +57,6 @@ def _pass(layout: Layout, real: Deployment, rank: int, bits: int) -> Cost:
         sizes.append(Frame(share=Share(codes=codes, floats=floats)).ByteSize() + _FIELDS)
     size, wire = sum(sizes) + FRAMING * len(sizes), sum(map(with_headers, sizes))
     # Either the average node's sending sets the time, or one slice's way up its tree and down again does.
-    way = real.hops * (1 + min(real.degree, _FAN_OUT)) / len(sizes)
+    way = real.hops * (1 + min(real.degree, FAN_OUT)) / len(sizes)
     seconds = max(2 - 2 / real.nodes, way) * wire / real.rate + real.hops * real.round_trip
     return Cost("pass", bits, rank, shape.size, 2 * size, round(2 * wire), seconds)
