@@ -64,7 +64,8 @@ class _CacheFiles:
 
     def _path(self, key: tuple[object, ...]) -> Path:
         """The key starts with the argument types and the CPU. A new build overwrites the stale one."""
-        variant = sha256(repr((key[:2], sys.implementation.cache_tag)).encode()).hexdigest()[:16]
+        fast = bool(self._compiled.targetoptions["fastmath"])
+        variant = sha256(repr((key[:2], fast, sys.implementation.cache_tag)).encode()).hexdigest()[:16]
         return self._folder / f"{self._compiled.__module__}.{self._compiled.__name__}-{variant}.kernel"
 
     def _checksum(self, key: tuple[object, ...], content: bytes) -> bytes:

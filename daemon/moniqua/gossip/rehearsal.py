@@ -34,8 +34,8 @@ def rehearse(*schemes: Scheme) -> None:
         terms = Terms(kind=kind, bits=4, rank=2, window=MIN_WINDOW)
         run_exchange(Transfer(near, terms, 1, 0.5, scheme=codec), Transfer(far, terms, 1, -0.5, scheme=codec))
     projection = Projection(Shape(layout, 2), 1)
-    codec = projection.shape.slices(4, 1)[0].codec
+    sums = projection.shape.slices(4, 1)[0].codec
     for pending in (HeldBack(near), LocalSteps(far)):
         pending.add(projection, far.values, 1)
-        mean = codec.decode(*codec.encode(pending.project(projection, 1) + 1, 1), 1)
+        mean = sums.decode(*sums.encode(pending.project(projection, 1) + 1, 1), 1)
         pending.commit(projection, mean, mean, 0.1)

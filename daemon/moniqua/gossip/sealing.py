@@ -56,7 +56,8 @@ class Sealing:
         return any(link in sealing for link in awaited) if awaited else bool(sealing)
 
     def begin(self, now: float) -> None:
-        if not (finished := self._parts.lifecycle.finished):
+        # A job that repeats is for comparing codecs, so its result is not rounded. Copies go as float32.
+        if not ((finished := self._parts.lifecycle.finished) or self._parts.settings.repeatable):
             snap_weights(self._parts.weights)
             self._parts.beats.announce(now)
         self._began_at, self._tries = now, 0

@@ -54,7 +54,7 @@ class Optimizer:
     def update(self, weights: Floats, gradient: Floats, norm: float, rate: float) -> None:
         """Take one step. `norm` is the gradient's length, for clipping."""
         with FlushedDenormals():
-            descend(weights, gradient, 0, *self.next_step(norm, rate))
+            _fused_descend(weights, gradient, 0, *self.next_step(norm, rate))
 
     def next_step(self, norm: float, rate: float) -> tuple[Floats, Floats, Floats]:
         """Count a step, and return the last three arguments of `descend` for it."""
@@ -83,14 +83,10 @@ def length(values: Floats) -> float:
     return sqrt(total)
 
 
-@kernel
-def descend(
+def _descend(
     weights: Floats, gradient: Floats, start: int, momentum: Floats, variance: Floats, factors: Floats
 ) -> None:
-    """Update the weights from `start` on, as far as `gradient` reaches.
-
-    The arithmetic is strict, so nodes that apply the same gradients keep the same weights on any CPU.
-    """
+    """Update the weights from `start` on, as far as `gradient` reaches."""
     clip, beta, decay, step, epsilon = factors[0], factors[1], factors[2], factors[3], factors[4]
     weights, momentum = weights[start:], momentum[start:]
     if not variance.size:
@@ -107,3 +103,7 @@ def descend(
         square = variance[i] + np.float32(1 - _BETA2) * (slope * slope - variance[i])
         momentum[i], variance[i] = mean, square
         weights[i] -= decay * weights[i] + step * mean / (np.sqrt(square) + epsilon)
+
+
+# A group's nodes must keep the same weights on any CPU, so they use strict arithmetic.
+descend, _fused_descend = kernel(_descend), fast_kernel(_descend)
