@@ -9,15 +9,15 @@ from moniqua.gossip.settings import GossipSettings
 from moniqua.v1.peer_pb2 import PassTerms, Tally
 
 
-def terms_after(passes, seconds, step=0.01, skew=0.9, **settings):
-    """`seconds` gives a pass's time from its rank."""
-    settings = GossipSettings(**settings)
+def terms_after(passes, seconds, skew=0.9, adaptive=False, **settings):
+    """The terms at the end of a job, with steps of 10 ms. `seconds` gives a pass's time from its rank."""
+    rules = policy.Policy(GossipSettings(**settings), adaptive)
     terms, tally = (
-        policy.first_terms(settings),
-        Tally(timed=1, log_seconds=np.log(step), slowest_seconds=step, skew=skew),
+        rules.first_terms(),
+        Tally(timed=1, log_seconds=np.log(0.01), slowest_seconds=0.01, skew=skew),
     )
     for number in range(passes):
-        terms = policy.next_terms(settings, terms, tally, seconds(terms.rank), number)
+        terms = rules.next_terms(terms, tally, seconds(terms.rank), passes, number / passes)
     return terms
 
 
@@ -25,11 +25,11 @@ def terms_after(passes, seconds, step=0.01, skew=0.9, **settings):
     ("passes", "seconds", "rank", "bits"),
     [
         (150, lambda rank: 0.03, 4, 3),  # A short job stays at the lowest rank.
-        (600, lambda rank: 0.03, 16, 3),
-        (2000, lambda rank: 0.03, 32, 3),
-        (2000, lambda rank: 0.01 + 0.025 * rank, 12, 3),  # The link sets the limit.
+        (400, lambda rank: 0.03, 16, 4),
+        (2000, lambda rank: 0.03, 32, 5),
+        (2000, lambda rank: 0.001 + 0.025 * rank, 16, 4),  # The link sets the limit.
         (30, lambda rank: 0.011, 32, 5),  # Passes cost next to nothing beside a step.
-        (100, lambda rank: 0.01 + 0.0002 * rank, 16, 3),
+        (100, lambda rank: 0.01 + 0.0002 * rank, 16, 4),
     ],
 )
 def test_the_rank_grows_with_the_job_and_at_once_where_passes_are_cheap(passes, seconds, rank, bits):
@@ -37,9 +37,13 @@ def test_the_rank_grows_with_the_job_and_at_once_where_passes_are_cheap(passes, 
     assert (terms.rank, terms.bits) == (rank, bits)
 
 
+def test_adamw_never_has_a_low_rank():
+    assert terms_after(100, lambda rank: rank, adaptive=True).rank == 16
+
+
 def test_the_rank_falls_when_the_link_slows_down():
     terms = PassTerms(rank=32, pass_seconds=1, base_seconds=0.1, slowest_seconds=0.01)
-    assert policy.rank(terms, 4, 10**6) == 28
+    assert policy.next_rank(terms, 4, 32) == 28
 
 
 def test_a_given_rank_and_bits_are_kept():

@@ -35,7 +35,8 @@ from moniqua.v1.control_pb2 import Action
 from moniqua.v1.peer_pb2 import Answer, Call, Frame, Terms
 
 _WIRING_SECONDS = 20.0  # The first step waits this long for a link that the topology calls for.
-_TICK, _SLOW_TICK = 0.05, 0.25  # These are the seconds between ticks.
+# These are the seconds between ticks while a node waits for others, while it trains, and at rest.
+_WAITING_TICK, _TRAINING_TICK, _SLOW_TICK = 0.05, 0.1, 0.25
 _SKIPPED = "Skipped steps whose loss or gradient was not finite. Check this device's data."
 
 
@@ -43,7 +44,7 @@ class Gossip:
     """Takes frames, ticks, steps and commands in, and gives traffic, events, a permit and snapshots out.
 
     It has no sockets, files or clock, so the daemon and the simulator run the very same code. One thread
-    makes all calls. After any input, that thread calls `advance` and carries out what it returns.
+    makes all calls. After any input, or a run of frames, it calls `advance` and carries out what it returns.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Gossip:
         self._life = census.roster.life
         self._checkpoint_bytes = sum(a.nbytes for a in (weights.values, *weights.optimizer.state().values()))
         self._restoring = self._leaving = False
+        self._frames_pending = False  # Frames have come since the node last acted.
         self._average: NeighbourAverage | None = None
         self._held_since: float | None = None
 
@@ -118,9 +120,9 @@ class Gossip:
     @property
     def tick_seconds(self) -> float:
         """Ticks are rarer while little happens, because each one costs an idle device power."""
-        lifecycle = self.parts.lifecycle
-        slow = lifecycle.training and self.parts.census.step_seconds > _SLOW_TICK
-        return _SLOW_TICK if slow or lifecycle.phase in (Phase.PAUSED, Phase.DONE, Phase.FAILED) else _TICK
+        if self.parts.lifecycle.training:
+            return _SLOW_TICK if self.parts.census.step_seconds > _SLOW_TICK else _TRAINING_TICK
+        return _SLOW_TICK if self.phase in (Phase.PAUSED, Phase.DONE, Phase.FAILED) else _WAITING_TICK
 
     # Training calls these.
 
@@ -230,9 +232,7 @@ class Gossip:
 
     def advance(self, now: float) -> list[Traffic | Event]:
         """Act on the inputs so far, and renew `permit`. Returns what the host must now do."""
-        if not self._leaving:
-            self._recover(now)
-            self._mix(now)
+        self._act_on_inputs(now)
         self._renew_permit(now)
         if self._average and self._average.advance(self.parts.broker, now):
             self._outputs.append(Averaged(self._average.result))
@@ -288,6 +288,12 @@ class Gossip:
 
     def _dispatch(self, link: Link, frame: Frame, now: float) -> None:
         parts, kind = self.parts, frame.WhichOneof("body")
+        # A frame may rely on what earlier inputs set off. Shares do not, and they are most of the frames.
+        if kind != "share" and self._frames_pending:
+            self._act_on_inputs(now)
+            if link.closed:
+                return
+        self._frames_pending = True
         parts.broker.heard_from(link, now)
         if kind != "bye" and (kind == "hello") == bool(link.id):
             raise PeerError("did not greet first, and once only")
@@ -334,6 +340,12 @@ class Gossip:
                 self._recovery.accept(self.parts.weights.travelled)
         else:
             self.strategy.exchange_ended(link, exchange, now)
+
+    def _act_on_inputs(self, now: float) -> None:
+        self._frames_pending = False
+        if not self._leaving:
+            self._recover(now)
+            self._mix(now)
 
     def _recover(self, now: float) -> None:
         """Roll back before any neighbour can mix with weights that have gone wrong."""

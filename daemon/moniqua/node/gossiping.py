@@ -11,18 +11,21 @@ from typing import TypeVar
 
 from moniqua.gossip.core import Gossip
 from moniqua.gossip.outputs import Called, Event, Traffic
+from moniqua.gossip.phases import Phase
 from moniqua.gossip.snapshot import Snapshot
 from moniqua.gossip.steps import Permit
 
 T = TypeVar("T")
 Output = Traffic | Event | Snapshot
 
+_SNAPSHOT_SECONDS = 0.2
+
 
 class GossipThread:
     """Owns the gossip core. Other threads hand it work, and read `snapshot`.
 
-    Outputs go to the event loop in order. A fresh snapshot goes with them at each tick, at each change of
-    phase, and before each command is answered.
+    Outputs go to the event loop in order. A fresh snapshot goes with them several times a second, at each
+    change of phase, and before each command is answered.
     """
 
     def __init__(self, gossip: Gossip) -> None:
@@ -71,10 +74,15 @@ class GossipThread:
         self._inbox.put(None)
 
     def _run(self, send: Callable[[list[Output]], None], grant: Callable[[Permit], None]) -> None:
-        gossip, tick_at = self._gossip, 0.0
+        gossip, tick_at, shown_at = self._gossip, 0.0, 0.0
         while True:
             with suppress(Empty):
-                if (work := self._inbox.get(timeout=max(tick_at - time.monotonic(), 0))) is None:
+                work = self._inbox.get(timeout=max(tick_at - time.monotonic(), 0))
+                for _ in range(self._inbox.qsize()):  # Acting once on all that has come saves time.
+                    if work:
+                        work(gossip, time.monotonic())
+                        work = self._inbox.get_nowait()
+                if not work:
                     return
                 work(gossip, time.monotonic())
             now = time.monotonic()
@@ -84,8 +92,10 @@ class GossipThread:
                 tick_at = now + gossip.tick_seconds
             outputs: list[Output] = [*gossip.advance(now)]
             called = any(isinstance(output, Called) for output in outputs)
-            if ticking or called or self._answers or gossip.phase is not self.snapshot.phase:
-                self.snapshot = gossip.snapshot(time.monotonic())
+            stale = ticking and now - shown_at >= _SNAPSHOT_SECONDS
+            ending = gossip.phase is Phase.DONE and not self.snapshot.may_leave
+            if stale or called or ending or self._answers or gossip.phase is not self.snapshot.phase:
+                self.snapshot, shown_at = gossip.snapshot(time.monotonic()), now
                 outputs.insert(0, self.snapshot)
             if outputs:
                 send(outputs)

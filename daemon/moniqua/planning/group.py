@@ -22,11 +22,8 @@ _FIELDS = 24  # A frame names its group, pass and sender's steps in about this m
 
 def forecast_group(settings: Settings, layout: Layout, real: Deployment, skewed: bool) -> Forecast:
     total, step, links = settings.training.steps / real.nodes, real.step_seconds, real.nodes - 1
-    price, terms, gauge = (
-        cache(partial(_pass, layout, real)),
-        policy.first_terms(settings.gossip),
-        SkewGauge(),
-    )
+    rules = policy.Policy(settings.gossip, adaptive=settings.training.optimizer == "adamw")
+    price, terms, gauge = cache(partial(_pass, layout, real)), rules.first_terms(), SkewGauge()
     passes, seconds, taken = Counter[Cost](), dict[Cost, float](), 0.0
     while taken < total:
         cost = price(terms.rank, terms.bits)
@@ -41,7 +38,7 @@ def forecast_group(settings: Settings, layout: Layout, real: Deployment, skewed:
         gauge.learn(np.ones(1, np.float32))  # It says only when a node would know its skew.
         tally = Tally(timed=1, log_seconds=log(step), slowest_seconds=step, skew=skewed)
         tally.unmeasured = gauge.skew is None
-        terms = policy.next_terms(settings.gossip, terms, tally, lasts, taken)
+        terms = rules.next_terms(terms, tally, lasts, total, taken / total)
     closing = 0
     while (terms := policy.closing_terms(terms)).closing:
         closing += 1

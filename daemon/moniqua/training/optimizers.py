@@ -35,6 +35,10 @@ class Optimizer:
         return dict(self._state)
 
     @property
+    def adaptive(self) -> bool:
+        return "variance" in self._state
+
+    @property
     def velocity(self) -> Floats | None:
         """SGD's live momentum. The next step moves the weights by about minus the rate times this."""
         sgd = self._settings.optimizer == "sgd" and self._settings.momentum

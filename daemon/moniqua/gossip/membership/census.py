@@ -78,8 +78,7 @@ class Census:
         self.samples = samples
 
     def count_steps(self, node: int, steps: int) -> None:
-        self.roster.count(node, steps)
-        self.others_steps = self.roster.others_steps
+        self.others_steps += self.roster.count(node, steps)
 
     def news(self, phase: Phase, now: float) -> News:
         self.roster.beat(self.steps, self.samples, phase)

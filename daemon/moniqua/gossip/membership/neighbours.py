@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 MAX_TEXT = 200  # A peer's name or reason is cut to this many characters.
 _BUSY = Problem(Code.LINK_UNWANTED, "busy taking the fleet's weights")
+# While the fleet trains and nothing changes, its links and news are seen to this often.
+_TENDING_SECONDS = 0.24
 _CHANGE_SECONDS = 2.0  # News flows at its highest rate for this long after a change.
 
 
@@ -49,7 +51,7 @@ class Neighbours:
         self._closed: list[Link] = []
         self._refused: deque[tuple[str, Problem]] = deque(maxlen=MAX_HUB_LINKS)
         self._adoption: Adoption | None = None
-        self._ticked_at = -inf
+        self._ticked_at = self._tended_at = -inf
         self._announced = parts.census.total, parts.census.start
         self.lost: dict[int, Link] = {}  # These neighbours went down. Status shows them.
         self.adoptions = 0
@@ -138,9 +140,10 @@ class Neighbours:
             elif now - link.heard_at > SILENCE:
                 self.close(link, Problem(Code.LINK_LOST, f"silent for {SILENCE:.0f} s"), now, down=True)
         self._keep_copying(now)
-        if self.copying:
+        busy = self._parts.lifecycle.training and now - self._census.changed_at > _CHANGE_SECONDS
+        if self.copying or (busy and now - self._tended_at < _TENDING_SECONDS):
             return []
-        census = self._census
+        census, self._tended_at = self._census, now
         census.survey(now)
         if census.roster.cloned:
             log.warning("another node has this one's id, as after copying a state folder; taking a new id")

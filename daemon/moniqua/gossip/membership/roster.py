@@ -62,6 +62,7 @@ class Roster:
         self.records = np.array([(node, 0, life, 1, 0, 0, Phase.JOINING)], RECORD)
         self._heard = np.array([np.inf])
         self._own = 0
+        self._said: dict[int, int] = {}  # Most frames repeat the count of the one before.
         self.suspicions = 0  # These are signs that another living node has this id.
         self._born = np.inf  # This life first heard news at this time.
 
@@ -97,9 +98,13 @@ class Roster:
         steps = min(steps, MAX_STEPS)
         self.records[self._own] = (self.id, steps, self.life, beat, min(samples, 0xFFFFFFFF), 0, phase)
 
-    def count(self, node: int, steps: int) -> None:
-        if (index := find(self.records, node)) is not None:
-            self.records["steps"][index] = max(int(self.records["steps"][index]), min(steps, MAX_STEPS))
+    def count(self, node: int, steps: int) -> int:
+        """Take a neighbour's word for its own steps. Returns how many of them are new."""
+        if self._said.get(node) == steps or (index := find(self.records, node)) is None:
+            return 0
+        self._said[node], new = steps, max(min(steps, MAX_STEPS) - int(self.records["steps"][index]), 0)
+        self.records["steps"][index] += np.uint64(new)
+        return new
 
     def mark_gone(self, node: int) -> None:
         if node != self.id and (index := find(self.records, node)) is not None:

@@ -115,9 +115,7 @@ class Lockstep(Strategy):
     def permit(self) -> Permit:
         if self.stranded:
             return Permit()
-        return self._allow(
-            Permit(self._until, rate=self._learning_rate * self._scale, correction=self.correction)
-        )
+        return self._permit(self._until, rate=self._learning_rate * self._scale, correction=self.correction)
 
     def receive(self, link: Link, frame: Frame, now: float) -> None:
         if frame.HasField("ready"):

@@ -56,7 +56,7 @@ class Pairwise(Strategy):
         last = self._census.taken + self._census.total - self.position
         until = min(self._mixed_at + patience, last)
         slow_from = self._mixed_at + patience / 2 if until < last else inf
-        return self._allow(Permit(until, slow_from, rate=self._learning_rate * self._weighting.scale))
+        return self._permit(until, slow_from=slow_from, rate=self._learning_rate * self._weighting.scale)
 
     def advance(self, now: float) -> None:
         """Open whatever exchange is due."""

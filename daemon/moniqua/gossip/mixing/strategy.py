@@ -1,7 +1,7 @@
 """The interface of a way of mixing. To add one, subclass `Strategy` and name it in strategies.py."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from typing import Any
 
 from moniqua.gossip.exchange.exchange import Exchange
 from moniqua.gossip.link import Link
@@ -114,9 +114,10 @@ class Strategy(ABC):
     def _learning_rate(self) -> float:
         return self._parts.schedule(self.position, self._census.start, self._census.total)
 
-    def _allow(self, permit: Permit) -> Permit:
-        """Fill in the fields that every strategy sets alike."""
-        progress = 1 if self._census.start else min(self.position / self._census.total, 1)
-        return replace(
-            permit, generation=self._weights.generation, progress=progress, start=self._census.start
+    def _permit(self, until: float, **more: Any) -> Permit:
+        """It fills in the fields that every strategy sets alike."""
+        census = self._census
+        progress = 1 if census.start else min(self.position / census.total, 1)
+        return Permit(
+            until, generation=self._weights.generation, progress=progress, start=census.start, **more
         )

@@ -1,6 +1,6 @@
 """A formed group at work: one pass after another, until the job's steps are spent or the group breaks."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from math import isfinite
 
 import numpy as np
@@ -36,7 +36,8 @@ class Passes:
 
     def __init__(self, parts: Parts) -> None:
         self._parts, self._census, self._weights = parts, parts.census, parts.weights
-        self.terms = policy.first_terms(parts.settings)
+        self._policy = policy.Policy(parts.settings, parts.weights.optimizer.adaptive)
+        self.terms = self._policy.first_terms()
         self.clock = 0  # This counts the fleet's steps for the learning rate. News of them would lag.
         self.applied = 0  # So many of the fleet's steps are in this node's weights.
         self.number = 0  # This numbers the present pass within its group.
@@ -101,13 +102,13 @@ class Passes:
         self.clock = self.applied = steps
         self.over, self._sums, self._pacing = False, [], Pacing(self._census)
 
-    def permit(self, permit: Permit) -> Permit:
+    def permit(self, make: Callable[..., Permit]) -> Permit:
         if not (self._reduction and self._steps_wanted):
             return Permit()
-        census, permit = self._census, replace(permit, until=self._pacing.limit(self.terms))
+        census, until = self._census, self._pacing.limit(self.terms)
         if self.terms.local:
-            return replace(permit, rate=self._parts.schedule(self._position, census.start, census.total))
-        return replace(permit, hold_back=True, batch_share=self._speed.batch_share)
+            return make(until, rate=self._parts.schedule(self._position, census.start, census.total))
+        return make(until, hold_back=True, batch_share=self._speed.batch_share)
 
     def stepped(self, step: Step) -> None:
         if step.taken:
@@ -190,12 +191,13 @@ class Passes:
             link.send(Frame(news=self._census.news(self._parts.lifecycle.phase, self._now)))
 
     def _decide(self, tally: Tally) -> Decision:
-        census, steps_a_node = self._census, self._position / max(self._plan.trainers, 1)
+        census = self._census
         terms, spent = self.terms, census.fleet_steps >= census.total
         if spent:
             terms = policy.closing_terms(terms)
         elif tally.steps:
-            terms = policy.next_terms(self._parts.settings, terms, tally, self._pass_seconds, steps_a_node)
+            length, done = census.total / max(self._plan.trainers, 1), self._position / census.total
+            terms = self._policy.next_terms(terms, tally, self._pass_seconds, length, done)
         return Decision(
             tally=tally,
             rate=self._parts.schedule(self.clock, census.start, census.total),

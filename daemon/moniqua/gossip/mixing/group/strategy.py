@@ -102,7 +102,7 @@ class Group(Strategy):
         return self._formation.awaited if self._formation else self.passes.awaited
 
     def permit(self) -> Permit:
-        return self._pairs.permit() if self._in_pairs else self.passes.permit(self._allow(Permit()))
+        return self._pairs.permit() if self._in_pairs else self.passes.permit(self._permit)
 
     def stepped(self, step: Step, now: float) -> None:
         if not self._in_pairs:
