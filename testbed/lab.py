@@ -4,8 +4,8 @@ A short job can end at any moment. To act in its middle, start the daemons with 
 """
 
 import atexit
-import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -26,7 +26,7 @@ from moniqua.errors import NotRunningError, UnreachableError
 from moniqua.gossip.membership.roster import read_records
 from moniqua.gossip.rehearsal import rehearse
 from moniqua.job.create import create_job
-from moniqua.status import NodeStatus, PeerStatus
+from moniqua.status import NodeStatus
 from moniqua.store.checkpoints import Checkpoints
 from moniqua.store.folder import StateFolder
 from moniqua.store.jobs import export_stored
@@ -259,8 +259,7 @@ class Lab:
             self._probes[host] = self.spawn(command, host, **pipes)
         probe = self._probes[host]
         print(state, file=probe.stdin, flush=True)
-        values = json.loads(probe.stdout.readline())
-        return values and NodeStatus(**values | {"peers": [PeerStatus(**peer) for peer in values["peers"]]})
+        return pickle.loads(bytes.fromhex(probe.stdout.readline()))
 
 
 def release(daemons: Iterable[Daemon]) -> None:

@@ -1,8 +1,7 @@
-"""Asks daemons for their status from inside a test host: a state folder in, a line of JSON out."""
+"""Asks daemons for their status from inside a test host: a state folder in, a pickle in hex out."""
 
-import json
+import pickle
 import sys
-from dataclasses import asdict
 
 from moniqua.api.client import Client
 from moniqua.errors import MoniquaError
@@ -11,6 +10,6 @@ if __name__ == "__main__":
     for line in sys.stdin:
         try:
             with Client.of_state(line.strip()) as client:
-                print(json.dumps(asdict(client.status())), flush=True)
+                print(pickle.dumps(client.status()).hex(), flush=True)
         except MoniquaError:
-            print("null", flush=True)
+            print(pickle.dumps(None).hex(), flush=True)

@@ -2,7 +2,6 @@
 
 import functools
 import gzip
-import os
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -12,12 +11,12 @@ import numpy as np
 import onnx
 import onnxruntime
 from numpy.typing import NDArray
+from testbed.lab import FASHION_MNIST as DATA
+from testbed.lab import TRAINING_IMAGES
 
 from benchmarks.race.runs import RaceError, Run
 from benchmarks.rivals.orders import BATCH_SIZE
 
-DATA = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
-TRAINING_IMAGES = DATA / "train-images-idx3-ubyte.gz"
 PROGRAM = Path(sys.executable).with_name("moniqua")
 
 

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from moniqua._util.text import plain
+from moniqua_cli.control import Daemon, finds_daemon
+from moniqua_cli.fleet_scores import evaluate_on_fleet
 from moniqua_cli.options import PATH, changes_option, column_options, json_option
 from moniqua_cli.output import capped, show
 
@@ -19,12 +22,22 @@ _MATRIX_CLASSES = 16  # a wider matrix does not fit a terminal
 
 @click.command("eval")
 @click.argument("model", metavar="MODEL.onnx", type=PATH)
-@click.option("--data", required=True, type=PATH, help="Samples with their labels.")
+@click.option("--data", type=PATH, help="Samples with their labels.")
+@click.option("--fleet", is_flag=True, help="Score it on every device's held-out data instead.")
 @column_options
 @changes_option
 @json_option
-def command(model: Path, data: Path, as_json: bool, **options: Any) -> None:
+@finds_daemon
+def command(
+    daemon: Daemon, model: Path, data: Path | None, fleet: bool, as_json: bool, **options: Any
+) -> None:
     """Score a model. One that Moniqua exported needs only --data."""
+    source = click.get_current_context().get_parameter_source  # MONIQUA_DATA may be set for the daemon.
+    if fleet and all(source(name) is not ParameterSource.COMMANDLINE for name in ("data", *options)):
+        evaluate_on_fleet(daemon, model, as_json)
+        return
+    if fleet or not data:
+        raise click.UsageError("Give either --data, with any options for it, or --fleet.")
     from moniqua.job.evaluation import evaluate_source
     from moniqua.job.model_files import read_model
 

@@ -15,7 +15,11 @@ __all__ = [
     "Batches",
     "Client",
     "DataReport",
+    "DeviceEvaluation",
+    "Evaluation",
+    "FleetScore",
     "HistoryRow",
+    "MemberStatus",
     "MoniquaError",
     "NodeStatus",
     "NotRunningError",
@@ -39,7 +43,15 @@ if TYPE_CHECKING:
     from moniqua.errors import MoniquaError, NotRunningError, UnreachableError, WrongTokenError
     from moniqua.job.checking import DataReport
     from moniqua.job.evaluation import Score
-    from moniqua.status import HistoryRow, NodeStatus, PeerStatus
+    from moniqua.status import (
+        DeviceEvaluation,
+        Evaluation,
+        FleetScore,
+        HistoryRow,
+        MemberStatus,
+        NodeStatus,
+        PeerStatus,
+    )
 
     __version__: str
 else:
@@ -51,7 +63,15 @@ else:
         "errors": ("MoniquaError", "NotRunningError", "UnreachableError", "WrongTokenError"),
         "job.evaluation": ("Score",),
         "api.running": ("RunningNode",),
-        "status": ("HistoryRow", "NodeStatus", "PeerStatus"),
+        "status": (
+            "DeviceEvaluation",
+            "Evaluation",
+            "FleetScore",
+            "HistoryRow",
+            "MemberStatus",
+            "NodeStatus",
+            "PeerStatus",
+        ),
     }
 
     def __getattr__(name: str) -> object:

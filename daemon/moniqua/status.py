@@ -28,6 +28,29 @@ class PeerStatus:
 
 
 @dataclass(frozen=True)
+class FleetScore:
+    """A model's score on held-out data."""
+
+    loss: float
+    accuracy: float | None  # None if the labels are amounts
+    samples: int
+    classes: list[str]
+    recall: list[float | None]  # for each class; None where there is no sample of it
+    step: int  # the fleet's steps that are in the model
+
+
+@dataclass(frozen=True)
+class MemberStatus:
+    id: str
+    name: str
+    state: str  # present, down, silent, paused, failed, excluded or forgotten
+    samples: int
+    seconds_absent: float | None
+    needed: bool  # It is absent, and those present do not cover its data.
+    score: FleetScore | None  # on its own held-out data
+
+
+@dataclass(frozen=True)
 class NodeStatus:
     id: str  # 16 hex digits, all zero until the node has its job. Names need not differ, but ids do
     name: str
@@ -49,13 +72,15 @@ class NodeStatus:
     peers: list[PeerStatus]
     warnings: list[str]
     warning_codes: list[str] = field(default_factory=list)  # There is one `errors.Code` for each warning.
+    missing: list[str] = field(default_factory=list)  # the names of the members that are absent
+    score: FleetScore | None = None  # of the model that an export gives
+    holding: bool = False  # The fleet waits for data that is missing.
+    lacks: list[str] = field(default_factory=list)  # the devices and classes whose data an export lacks
+    members: list[MemberStatus] = field(default_factory=list)  # Only the node that was asked lists them.
 
     @classmethod
     def of(cls, message: pb.NodeStatus) -> "NodeStatus":
-        peers = [PeerStatus(**_values(PeerStatus, peer)) for peer in message.peers]
-        values = _values(cls, message)
-        values.update(peers=peers, warnings=list(message.warnings), warning_codes=list(message.warning_codes))
-        return cls(**values)
+        return cls(**_values(cls, message))
 
     @property
     def gap(self) -> float | None:
@@ -81,16 +106,47 @@ class HistoryRow:
         return cls(**_values(cls, message))
 
 
+@dataclass(frozen=True)
+class DeviceEvaluation:
+    id: str
+    name: str
+    score: FleetScore | None
+    problem: str  # why it has no score
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A file's score on the fleet's held-out data, in total and by device."""
+
+    score: FleetScore
+    devices: list[DeviceEvaluation]
+
+    @classmethod
+    def of(cls, message: pb.Evaluation) -> "Evaluation":
+        return cls(**_values(cls, message))
+
+
 def step_of_total(node: NodeStatus) -> str:
     return f"step {node.fleet_steps:,} of {node.total_steps:,}"
 
 
-def _values(kind: type[NodeStatus | PeerStatus | HistoryRow], message: Message) -> dict[str, Any]:
-    values = {each.name: getattr(message, each.name) for each in fields(kind)}
-    for name, value in values.items():
-        if name == "id":  # JavaScript's numbers cannot hold 64 bits
-            values[name] = f"{value:016x}"
-        elif isinstance(value, float):
-            absent = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
-            values[name] = None if absent or not isfinite(value) else value
+_NESTED = {kind.__name__: kind for kind in (PeerStatus, FleetScore, MemberStatus, DeviceEvaluation)}
+
+
+def _values(kind: Any, message: Message) -> dict[str, Any]:
+    values = {}
+    for name in (each.name for each in fields(kind)):
+        absent = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
+        value = getattr(message, name)
+        # JavaScript's numbers cannot hold an id's 64 bits.
+        values[name] = None if absent else f"{value:016x}" if name == "id" else _plain(value)
     return values
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Message):
+        kind = _NESTED[value.DESCRIPTOR.name]
+        return kind(**_values(kind, value))
+    if isinstance(value, float):
+        return value if isfinite(value) else None
+    return value if isinstance(value, str | int) else [*map(_plain, value)]

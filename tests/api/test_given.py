@@ -57,7 +57,9 @@ def test_a_job_and_a_score_are_those_of_a_file(tmp_path, form):
     path = save(tmp_path / "d.npz", x=PIXELS, y=NAMES)
     moniqua.init(tmp_path / "a", "mlp:4", path)
     moniqua.init(tmp_path / "b", "mlp:4", FORMS[form]())
-    assert Job.load(tmp_path / "a").identity == Job.load(tmp_path / "b").identity
+    one, other = Job.load(tmp_path / "a"), Job.load(tmp_path / "b")
+    assert one.identity != other.identity  # Each init makes a job of its own.
+    assert one.with_changes(["id=x"]).identity == other.with_changes(["id=x"]).identity
     model = tmp_path / "a" / "model.onnx"
     assert moniqua.evaluate(model, FORMS[form]()) == moniqua.evaluate(model, path)
     assert moniqua.check(tmp_path / "a", FORMS[form]()).classes == {"Cat": 17, "dog": 17, "emu": 16}

@@ -35,7 +35,7 @@ def test_nodes_on_arrays_and_on_batches_learn_each_others_classes(job, start, bl
     first = start(folder, data=(x[ants], y[ants]), eval_data=blobs)
     second = start(token_file=folder / "token", peers=[first.address], data=Batches(rest, samples=200))
     one, two = first.wait(), second.wait()
-    assert (one.state, one.samples, two.state, two.samples) == ("done", 100, "done", 200)
+    assert (one.state, one.samples, two.state, two.samples) == ("done", 90, "done", 200)
     assert one.accuracy > 0.9  # its own data has one class in three
     assert {node.name for node in second.fleet()} == {"node0", "node1"}
     model = second.export(tmp_path / "out.onnx")

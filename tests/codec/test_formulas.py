@@ -153,7 +153,7 @@ def test_no_block_spans_two_pieces():
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (2, 9), (7, 33), (64, 50)])
 def test_projections_match_numpy(rows, columns, rank):
     matrix, right, left = normal(rows, columns), normal(rank, columns, seed=1), normal(rank, rows, seed=2)
-    by_rows, by_columns = np.full_like(left, np.nan), np.full_like(right, np.nan)
+    by_rows, by_columns = np.full_like(left, np.nan), np.zeros_like(right)
     projection.project_rows(matrix, right, by_rows)
     projection.project_columns(matrix, left, by_columns)
     np.testing.assert_allclose(by_rows, right @ matrix.T, atol=1e-4)

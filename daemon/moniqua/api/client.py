@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from moniqua._util.addresses import address_list, clean_address
 from moniqua._util.files import Location, as_path, write_atomically
 from moniqua.errors import MoniquaError, NotRunningError
-from moniqua.status import HistoryRow, NodeStatus, step_of_total
+from moniqua.status import Evaluation, HistoryRow, NodeStatus, step_of_total
 from moniqua.store.folder import DEFAULT_STATE, StateFolder
 from moniqua.tokens import Token
 from moniqua.transport.calling import Caller
@@ -61,6 +61,22 @@ class Client:
         if not 0 < steps < 1 << 63:
             raise MoniquaError(f"Cannot add {steps} steps. Give a number from 1 up.")
         return self._call("Extend", pb.ExtendRequest(steps=steps))[0]
+
+    def forget(self, name: str) -> NodeStatus:
+        """Have the fleet stop counting on a device that is missing. Its id may stand for its name."""
+        return self._call("Forget", pb.ForgetRequest(name=name))[0]
+
+    def finish(self) -> NodeStatus:
+        """End the job after a few closing steps, without whatever is missing."""
+        return self._call("Finish", pb.FinishRequest())[0]
+
+    def evaluate(self, model: Location | bytes) -> Evaluation:
+        """Score an ONNX file on every device's held-out data. The file travels, and no sample does."""
+        if not isinstance(model, bytes):
+            from moniqua.job.model_files import read_model  # It loads onnx, which most calls do not need.
+
+            model = read_model(as_path(model)).SerializeToString()
+        return Evaluation.of(self._line().evaluate(model))
 
     def history(self) -> list[HistoryRow]:
         """The node's past, over all its runs, thinned to a few hundred rows. The last row is the present."""

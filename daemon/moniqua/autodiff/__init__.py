@@ -4,7 +4,7 @@ from moniqua.autodiff import rules as rules
 from moniqua.autodiff.analysis import Blocker, Parameters, parameters
 from moniqua.autodiff.builder import PORTABLE, Builder, Forms
 from moniqua.autodiff.forward import FROZEN, Norm
-from moniqua.autodiff.repair import write_back
+from moniqua.autodiff.repair import with_weights_as_inputs, write_back
 from moniqua.autodiff.step import Loss, StepGraph, differentiate, final_activation
 
 __all__ = [
@@ -20,5 +20,6 @@ __all__ = [
     "differentiate",
     "final_activation",
     "parameters",
+    "with_weights_as_inputs",
     "write_back",
 ]

@@ -5,7 +5,7 @@ Repairing twice changes nothing, so a model that was written back keeps its tens
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from itertools import count
 
 import numpy as np
@@ -39,13 +39,29 @@ def write_back(model: ModelProto, values: Mapping[str, Array]) -> ModelProto:
     """The user's graph, in inference mode, holding `values` under the names that `parameters` gives."""
     model = repaired(model)
     tensors = _floats(model.graph)
-    variances = {node.input[4] for node in model.graph.node if node.op_type == "BatchNormalization"}
+    variances = _variances(model.graph)
     for name, value in values.items():
         # Quantized averaging can push a small running variance below zero for a moment.
         stored = np.abs(value) if name in variances else value
         tensors[name].raw_data = np.asarray(stored, "<f4").reshape(tensors[name].dims).tobytes()
         tensors[name].ClearField("float_data")
     return model
+
+
+def with_weights_as_inputs(model: ModelProto, names: Collection[str]) -> tuple[ModelProto, set[str]]:
+    """The user's graph, in inference mode, that is fed these weights. Also which of them are variances."""
+    model = repaired(model)
+    graph, tensors = model.graph, _floats(model.graph)
+    declared = {value.name for value in graph.input}
+    for name in names:
+        if name not in declared:
+            graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, tensors[name].dims))
+        graph.initializer.remove(tensors[name])
+    return model, _variances(graph) & set(names)
+
+
+def _variances(graph: GraphProto) -> set[str]:
+    return {node.input[4] for node in graph.node if node.op_type == "BatchNormalization"}
 
 
 def _floats(graph: GraphProto) -> dict[str, TensorProto]:

@@ -2,13 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from math import sqrt
 
 import numpy as np
 
 from moniqua._util.arrays import Array, Batch
 from moniqua.data.samples import CHUNK_BYTES
+from moniqua.data.settings import Holdout
 from moniqua.data.shards import group_rows
 from moniqua.errors import MoniquaError
+
+# By default a device holds out this share, or this many times the root of its samples if that is less.
+_MOST_HELD, _HELD_A_ROOT = 0.1, 4
+_GOLDEN = np.uint32(0x9E3779B9)
 
 
 class Dataset(ABC):
@@ -38,8 +44,12 @@ class Dataset(ABC):
         """Every readable sample once, in order. A batch may be short."""
 
     @abstractmethod
-    def split_holdout(self, share: float) -> tuple["Dataset", "Dataset | None"]:
+    def split_holdout(self, share: Holdout) -> tuple["Dataset", "Dataset | None"]:
         """The part to train on, and the part to score, if there is one."""
+
+    def targets(self) -> Iterator[Array]:
+        """Every target once, or none if they cannot be read without the inputs."""
+        return iter(())
 
 
 class Indexed(Dataset):
@@ -89,16 +99,32 @@ class Indexed(Dataset):
         size = max(1, CHUNK_BYTES // self._read_targets(self._rows[:1]).nbytes)
         return (self._read_targets(self._rows[start : start + size]) for start in range(0, len(self), size))
 
-    def split_holdout(self, share: float) -> tuple[Dataset, Dataset | None]:
-        """Keep back the tail. If the data is grouped by class, keep back the tail of each class instead."""
+    def split_holdout(self, share: Holdout) -> tuple[Dataset, Dataset | None]:
+        held = self._spread_share() if share == "auto" else self._tail(share)
+        if not held.any():
+            return self, None
+        return self._part(~held), self._part(held)
+
+    def _spread_share(self) -> Array:
+        """A row's number alone decides, and the share only falls, so no row that has trained is ever held.
+
+        Multiples of the golden ratio spread evenly over any stretch, so a sorted file gives every class.
+        """
+        share = min(_MOST_HELD, _HELD_A_ROOT / sqrt(len(self)))
+        held: Array = np.arange(1, len(self) + 1, dtype=np.uint32) * _GOLDEN < share * 2**32
+        firsts = np.unique(self._labels, return_index=True)[1]
+        if 2 * len(firsts) <= len(self):  # The labels are classes, and the first of one may be its only one.
+            held[firsts] = False
+        return held
+
+    def _tail(self, share: float) -> Array:
+        """If the data is grouped by class, this is the tail of each class."""
         runs = 1 + np.count_nonzero(self._labels[1:] != self._labels[:-1])
         grouped = 2 * runs <= len(self) and runs == len(np.unique(self._labels))
         held = np.zeros(len(self), bool)
         for group in group_rows(self._labels) if grouped else [np.arange(len(self))]:
             held[group[max(1, len(group) - round(share * len(group))) :]] = True
-        if not held.any():
-            return self, None
-        return self._part(~held), self._part(held)
+        return held
 
     def _part(self, chosen: Array) -> Dataset:
         return Indexed(

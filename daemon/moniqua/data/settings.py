@@ -9,6 +9,7 @@ from moniqua._util.section import Section
 from moniqua._util.text import comma_list
 
 MAX_IMAGE_SIDE = 4096
+Holdout = Literal["auto"] | Annotated[float, Field(ge=0, lt=1)]
 
 
 class Column(Section):
@@ -64,8 +65,10 @@ class DataSettings(Section):
     image_size: list[Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)]] = Field(
         [], description="[height, width] of photos, where the model's input leaves it open."
     )
-    holdout: float = Field(
-        0.0, ge=0, lt=1, description="Share of each device's data, from its end, kept back for scoring."
+    holdout: Holdout = Field(
+        0.0,
+        description='What each device keeps back for scoring: "auto" for a share from all over its data, or '
+        "a share from its end.",
     )
     label: list[str] = Field([], description="The column or columns of a table that the model predicts.")
     columns: list[Column] = Field(

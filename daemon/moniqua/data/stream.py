@@ -12,6 +12,7 @@ from moniqua.data.dataset import Dataset, joined
 from moniqua.data.given import Batches
 from moniqua.data.inputs import Feed, pair_inputs
 from moniqua.data.samples import Samples
+from moniqua.data.settings import Holdout
 from moniqua.data.spec import Spec
 from moniqua.data.statistics import unit_warnings
 from moniqua.data.targets import Targets
@@ -58,8 +59,8 @@ class Stream(Dataset):
 
         return _resized(counted(), batch_size)
 
-    def split_holdout(self, share: float) -> tuple[Dataset, Dataset | None]:
-        if share:
+    def split_holdout(self, share: Holdout) -> tuple[Dataset, Dataset | None]:
+        if share and share != "auto":
             self.warnings.append("data.holdout cannot split a batch source. Give eval_data for an accuracy.")
         return self, None
 

@@ -1,5 +1,6 @@
 """Making a job from a model and a sample of the data."""
 
+import secrets
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -88,7 +89,8 @@ def _starting_settings(net: ModelProto | None, new_head: bool) -> Settings:
     values = {"data": {"normalize": "none"}} if net is None else read_metadata(net)
     if values and new_head:
         values = {"data": {key: value for key, value in values["data"].items() if key != "classes"}}
-    return Settings.from_values(values, "The model's metadata")
+    settings = Settings.from_values(values | {"id": secrets.token_hex(8)}, "The model's metadata")
+    return settings.updated("data", holdout="auto").updated("training", steps="auto")
 
 
 def _from_survey(survey: Survey, net: ModelProto | None, name: str, new_head: bool) -> tuple[Job, list[str]]:

@@ -1,6 +1,6 @@
 """Scoring a model on a data set, as plain ONNX Runtime runs it."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 
@@ -22,10 +22,18 @@ from moniqua.training.axes import class_axis
 from moniqua.training.inference import Predictor
 from moniqua.training.losses import sample_losses, to_logits
 from moniqua.training.settings import LossName
+from moniqua.v1.record_pb2 import Sums
+
+Predict = Callable[[Mapping[str, Array]], Array]
 
 MAX_CONFUSION_CLASSES = 256
+_MOST_SUMMED = 1024  # Sums have figures for each class, or each output, up to this many.
 _BATCH_VALUES = 1 << 16
 _TOKEN_VALUES = 32  # in sizing a batch, a token counts as this many values, for its embedding
+
+
+class NotFiniteError(MoniquaError):
+    """The model gives NaN or infinity."""
 
 
 @dataclass(frozen=True)
@@ -96,30 +104,53 @@ def _assumed(survey: Survey, notes: list[str]) -> Settings:
 
 
 def _score(model: ModelProto, dataset: Dataset, spec: Spec, threads: int | None) -> Score:
-    predictor, activation = Predictor(model, threads), final_activation(model)
+    return measure(Predictor(model, threads).run, final_activation(model), dataset, spec)[0]
+
+
+def measure(
+    predict: Predict, activation: str | None, dataset: Dataset, spec: Spec, class_weights: Array | None = None
+) -> tuple[Score, Sums]:
+    """A score for people, and the same as sums that a fleet can add up. `activation` is the model's last."""
     tally = _TALLIES[spec.loss]()
-    total, samples = 0.0, 0
-    for outputs, targets in _predictions(predictor, dataset, spec):
+    total, error, samples = 0.0, 0.0, 0
+    for outputs, targets in _predictions(predict, dataset, spec):
         with np.errstate(all="ignore"):
-            total += float(sample_losses(spec.loss, outputs, targets, activation).sum())
+            losses = sample_losses(spec.loss, outputs, targets, activation)
+        total += float(losses.sum())
         if not np.isfinite(total) or np.isposinf(outputs).any():
-            raise MoniquaError(
+            raise NotFiniteError(
                 "The model's output is not finite on this data. If it diverged, lower training.learning_rate."
             )
         samples += len(targets)
+        error += float(_errors(losses, targets, spec, class_weights).sum())
         binary = spec.loss == "binary-cross-entropy"
         tally.add(to_logits(outputs, activation) if binary else outputs, targets)
-    score = Score(total / samples, None, samples, warnings=list(dataset.warnings))
-    return tally.finish(score, spec.data.classes)
+    score, sums = Score(total / samples, None, samples, warnings=list(dataset.warnings)), tally.sums()
+    sums.MergeFrom(Sums(samples=samples, loss=total, error=error))
+    return tally.finish(score, spec.data.classes), sums
 
 
-def _predictions(predictor: Predictor, dataset: Dataset, spec: Spec) -> Iterator[tuple[Array, Array]]:
+def _errors(losses: Array, targets: Array, spec: Spec, class_weights: Array | None) -> Array:
+    """What models are ranked by. With one answer a sample, it is the squared chance given to wrong ones.
+
+    Late in training a few confident mistakes raise the loss while accuracy still improves. This is bounded,
+    so it follows accuracy, and yet it tells a sure model from a lucky one.
+    """
+    if spec.loss == "squared-error" or targets.size > len(targets):
+        return losses
+    errors: Array = np.expm1(-losses) ** 2
+    if class_weights is None or len(class_weights) < 2:
+        return errors
+    return errors * class_weights[targets.ravel().round().astype(np.int64)]
+
+
+def _predictions(predict: Predict, dataset: Dataset, spec: Spec) -> Iterator[tuple[Array, Array]]:
     first = next(dataset.each(1)).inputs.values()
     values = sum(array.size * (1 if array.dtype.kind == "f" else _TOKEN_VALUES) for array in first)
     for inputs, targets in dataset.each(spec.batch_size or min(max(_BATCH_VALUES // values, 4), 1024)):
         if spec.batch_size:  # the export fixed it, so a short batch is filled up with repeats
             inputs = {name: np.resize(x, (spec.batch_size, *x.shape[1:])) for name, x in inputs.items()}
-        outputs, rows = predictor.run(inputs), spec.batch_size or len(targets)
+        outputs, rows = predict(inputs), spec.batch_size or len(targets)
         if rows == 1 and outputs.shape[:1] != (1,):  # squeeze() took the batch axis too
             outputs = outputs[None]
         if outputs.shape[:1] != (rows,):
@@ -142,14 +173,21 @@ class _RegressionTally:
         self._sums = self._sums + (values - self._origin).sum(axis=0)
         self._squares = self._squares + np.square(values - self._origin).sum(axis=0)
 
+    def sums(self) -> Sums:
+        means = np.ravel(self._origin + self._sums / self._count)[:_MOST_SUMMED]
+        return Sums(spread=max(self._variance, 0) * self._count, means=means.tolist())
+
     def finish(self, score: Score, names: list[str]) -> Score:
-        variance = self._squares / self._count - np.square(self._sums / self._count)
-        return replace(score, baseline_loss=float(variance.mean()))
+        return replace(score, baseline_loss=self._variance)
+
+    @property
+    def _variance(self) -> float:
+        return float((self._squares / self._count - np.square(self._sums / self._count)).mean())
 
 
 class _ClassTally:
     def __init__(self) -> None:
-        self._totals = self._hits = np.zeros((), np.int64)
+        self._totals = self._hits = self._guesses = np.zeros((), np.int64)
         self._pairs: Array = np.zeros((), np.int64)
 
     def add(self, outputs: Array, targets: Array) -> None:
@@ -164,9 +202,19 @@ class _ClassTally:
         truth, guess = truth[truth >= 0], guess[truth >= 0]
         self._totals = self._totals + np.bincount(truth, minlength=classes)
         self._hits = self._hits + np.bincount(truth[truth == guess], minlength=classes)
+        self._guesses = self._guesses + np.bincount(guess, minlength=classes)
         if classes <= MAX_CONFUSION_CLASSES:
             pairs = np.bincount(truth * classes + guess, minlength=classes**2)
             self._pairs = self._pairs + pairs.reshape(classes, classes)
+
+    def sums(self) -> Sums:
+        sums = Sums(answers=int(self._totals.sum()), right=int(self._hits.sum()), classes=self._totals.size)
+        if self._totals.size <= _MOST_SUMMED:
+            sums.MergeFrom(Sums(totals=self._totals, hits=self._hits, guesses=self._guesses))
+        if self._pairs.ndim:
+            wrong = self._pairs - np.diag(self._hits)
+            sums.MergeFrom(Sums(rivals=wrong.argmax(1).tolist(), rival_counts=wrong.max(1).tolist()))
+        return sums
 
     def finish(self, score: Score, names: list[str]) -> Score:
         total = max(1, int(self._totals.sum()))
@@ -190,6 +238,15 @@ class _BinaryTally(_ClassTally):
         self.count(truth.ravel().astype(np.int64), guess.ravel(), 2)
         if targets.ndim == 2 and targets.shape[1] > 1:
             self._yes, self._found = self._yes + truth.sum(0), self._found + (truth & guess).sum(0)
+
+    def sums(self) -> Sums:
+        sums = super().sums()
+        if not self._yes.ndim:
+            return sums
+        each = slice(0 if self._yes.size > _MOST_SUMMED else None)
+        return Sums(
+            answers=sums.answers, right=sums.right, classes=2, totals=self._yes[each], hits=self._found[each]
+        )
 
     def finish(self, score: Score, names: list[str]) -> Score:
         score = super().finish(score, names)

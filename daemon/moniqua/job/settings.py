@@ -38,6 +38,9 @@ class Settings(Section):
     """
 
     format: int = Field(FORMAT, ge=1, le=FORMAT, description="The version of this file's layout.")
+    id: str = Field(
+        "", max_length=64, description="Random, so that each `moniqua init` makes a job of its own."
+    )
     seed: int = Field(0, ge=0, lt=2**63, description="Decides new weights, shards and the order of batches.")
     training: TrainingSettings = Field(default_factory=lambda: TrainingSettings.model_validate({}))
     gossip: GossipSettings = Field(default_factory=lambda: GossipSettings.model_validate({}))

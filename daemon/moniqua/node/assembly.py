@@ -68,7 +68,7 @@ def assemble(job: Job, options: NodeOptions, state: StateFolder, identity: Ident
         node,
         weights,
         settings=settings.gossip,
-        total=settings.training.steps,
+        total=settings.training.length(len(data.train) if data else 0, 1),
         samples=len(data.train) if data else 0,
         schedule=partial(learning_rate, settings.training),
         seed=settings.seed,

@@ -62,9 +62,12 @@ def plan(
 ) -> Plan:
     """`rate` is what each node can send, in bytes a second, and `round_trip` is in seconds."""
     _check(nodes, rate, step_seconds, round_trip)
+    dataset = None if data is None else job.open_data(data)
+    if job.settings.training.steps == "auto":  # Each device is taken to have as much data as the sample.
+        samples = nodes * (len(dataset) if dataset else job.settings.data.samples)
+        job = job.with_changes([f"training.steps={job.settings.training.length(samples, nodes)}"])
     gossip, training = job.settings.gossip, job.settings.training
     layout, weights = read_weights(job.model, training.freeze)
-    dataset = None if data is None else job.open_data(data)
     steps = try_steps(job, weights.size, dataset, timing=step_seconds is None)
     seconds, graph = step_seconds or steps.seconds, fleet_graph(gossip.graph, nodes)
 

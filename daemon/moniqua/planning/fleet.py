@@ -80,7 +80,7 @@ class Fleet(Network):
         gossip, index = self.settings.gossip, len(self.devices)
         training = self.settings.training.model_copy(update={"learning_rate": 1 / _RELAXATION})
         learner = partial(_Learner, self, self._optimum + np.float32(skewed * _RELAXATION) * self.noise())
-        setup = partial(Setup, gossip, training.steps, partial(learning_rate, training), learner)
+        setup = partial(Setup, gossip, int(training.steps), partial(learning_rate, training), learner)
         peers = [f"n{(index - 1) % gossip.min_nodes}"]
         chosen = setup(peers=peers, samples=samples, step_seconds=step_seconds, tick_seconds=0.25)
         self.devices.append(Device(self, f"n{index}", chosen).start())

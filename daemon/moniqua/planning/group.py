@@ -21,7 +21,7 @@ _FIELDS = 24  # A frame names its group, pass and sender's steps in about this m
 
 
 def forecast_group(settings: Settings, layout: Layout, real: Deployment, skewed: bool) -> Forecast:
-    total, step, links = settings.training.steps / real.nodes, real.step_seconds, real.nodes - 1
+    total, step, links = int(settings.training.steps) / real.nodes, real.step_seconds, real.nodes - 1
     rules = policy.Policy(settings.gossip, adaptive=settings.training.optimizer == "adamw")
     price, terms, gauge = cache(partial(_pass, layout, real)), rules.first_terms(), SkewGauge()
     passes, seconds, taken = Counter[Cost](), dict[Cost, float](), 0.0

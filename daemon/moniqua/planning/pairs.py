@@ -52,7 +52,10 @@ class Pairs:
         brokers = [device.gossip.parts.broker for device in fleet.devices]
         usual = fleet.training.pop("round" if gossip.lockstep else kind, Count())
         cost = self._cost(kind, usual, brokers[0].latest.bits if brokers[0].latest else 0)
-        turns, stepping = self._settings.training.steps / real.nodes / between, between * real.step_seconds
+        turns, stepping = (
+            int(self._settings.training.steps) / real.nodes / between,
+            between * real.step_seconds,
+        )
         if gossip.lockstep:  # Steps wait for each round, which crosses every link.
             training = self._each(cost, turns * real.degree)
             seconds = training.seconds + turns * stepping

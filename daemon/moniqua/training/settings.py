@@ -1,5 +1,6 @@
 """The [training] table of job.toml."""
 
+from math import isqrt
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -9,7 +10,11 @@ from moniqua._util.text import comma_list
 
 LossName = Literal["cross-entropy", "binary-cross-entropy", "squared-error"]
 
+MAX_STEPS = 1 << 48  # The protocol counts no further.
 _AUTO_RATES = {"sgd": 0.1, "adamw": 0.001}
+# An automatic length is this many samples times the root of the fleet's samples. That makes 65 epochs of 600
+# samples, and 6.5 of 60,000. It is never less than so many epochs, or so many steps a node.
+_SAMPLES_A_ROOT, _FEWEST_EPOCHS, _FEWEST_STEPS = 1600, 2, 200
 _LOSS_ALIASES = {"bce": "binary-cross-entropy", "binary": "binary-cross-entropy", "mse": "squared-error"}
 
 
@@ -29,7 +34,9 @@ class TrainingSettings(Section):
     weight_decay: float = Field(0.0, ge=0, description="Weight decay of every trained tensor.")
     clip_norm: float = Field(2.0, ge=0, description="Longer gradients shrink to this norm. 0 turns it off.")
     batch_size: int = Field(64, ge=1, description="Samples in one step of one node.")
-    steps: int = Field(6000, ge=1, description="Steps of all nodes together.")
+    steps: Literal["auto"] | Annotated[int, Field(ge=1, le=MAX_STEPS)] = Field(
+        6000, description='Steps of all nodes together, or "auto" to suit the fleet and its data.'
+    )
     schedule: Literal["linear", "cosine", "constant"] = Field(
         "linear", description='How the rate falls to zero: "linear", "cosine", or "constant" for no decay.'
     )
@@ -52,3 +59,10 @@ class TrainingSettings(Section):
     @property
     def peak_rate(self) -> float:
         return _AUTO_RATES[self.optimizer] if self.learning_rate == "auto" else self.learning_rate
+
+    def length(self, samples: int, nodes: int) -> int:
+        """The job's steps, for a fleet with so many samples on so many nodes."""
+        if self.steps != "auto":
+            return self.steps
+        seen = max(_SAMPLES_A_ROOT * isqrt(samples), _FEWEST_EPOCHS * samples)
+        return min(max(seen // self.batch_size, _FEWEST_STEPS * max(nodes, 1)), MAX_STEPS)

@@ -11,7 +11,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from moniqua.tokens import Token
 from moniqua.transport import channels, tls
-from moniqua.v1.control_pb2 import ExportRequest
+from moniqua.v1.control_pb2 import Chunk, Evaluation, ExportRequest
 from moniqua.v1.control_pb2_grpc import ControlStub
 
 
@@ -32,6 +32,14 @@ class Caller:
         """Has no deadline, since it may move whole models over slow links. Keepalive pings watch it."""
         with self._connection() as channel:
             return b"".join(chunk.data for chunk in ControlStub(channel).Export(request))
+
+    def evaluate(self, model: bytes) -> Evaluation:
+        """Has no deadline either, since the file goes to every device."""
+        size = channels.CHUNK_BYTES
+        chunks = (Chunk(data=model[start : start + size]) for start in range(0, len(model), size))
+        with self._connection() as channel:
+            evaluation: Evaluation = ControlStub(channel).Evaluate(chunks)
+        return evaluation
 
     def close(self) -> None:
         if self._channel:

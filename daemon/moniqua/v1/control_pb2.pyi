@@ -29,6 +29,7 @@ class _ActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Action.ValueTy
     PAUSE: _Action.ValueType  # 1
     RESUME: _Action.ValueType  # 2
     STOP: _Action.ValueType  # 3
+    EVALUATE: _Action.ValueType  # 4
 
 class Action(_Action, metaclass=_ActionEnumTypeWrapper): ...
 
@@ -36,6 +37,7 @@ REPORT: Action.ValueType  # 0
 PAUSE: Action.ValueType  # 1
 RESUME: Action.ValueType  # 2
 STOP: Action.ValueType  # 3
+EVALUATE: Action.ValueType  # 4
 Global___Action: _TypeAlias = Action  # noqa: Y015
 
 @_typing.final
@@ -104,7 +106,7 @@ class ExportRequest(_message.Message):
 
     OWN_FIELD_NUMBER: _builtins.int
     own: _builtins.bool
-    """do not average with neighbours"""
+    """this node's present weights, and not the fleet's best model"""
     def __init__(
         self,
         *,
@@ -117,6 +119,41 @@ class ExportRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExportRequest: _TypeAlias = ExportRequest  # noqa: Y015
+
+@_typing.final
+class ForgetRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """or the device's id, as 16 hex digits"""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForgetRequest: _TypeAlias = ForgetRequest  # noqa: Y015
+
+@_typing.final
+class FinishRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FinishRequest: _TypeAlias = FinishRequest  # noqa: Y015
 
 @_typing.final
 class HistoryRequest(_message.Message):
@@ -198,6 +235,11 @@ class NodeStatus(_message.Message):
     TRANSFER_SHARE_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     WARNING_CODES_FIELD_NUMBER: _builtins.int
+    MISSING_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    HOLDING_FIELD_NUMBER: _builtins.int
+    LACKS_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     address: _builtins.str
     state: _builtins.str
@@ -222,6 +264,8 @@ class NodeStatus(_message.Message):
     """of a GPU step"""
     id: _builtins.int
     """random, and kept in the state folder; 0 until the node has its job"""
+    holding: _builtins.bool
+    """the fleet waits for data that is missing"""
     @_builtins.property
     def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PeerStatus]: ...
     @_builtins.property
@@ -229,6 +273,22 @@ class NodeStatus(_message.Message):
     @_builtins.property
     def warning_codes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """one for each warning, for programs to act on"""
+
+    @_builtins.property
+    def missing(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """the names of the members that are absent"""
+
+    @_builtins.property
+    def score(self) -> Global___FleetScore:
+        """of the model that an export gives; absent until there is one"""
+
+    @_builtins.property
+    def lacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """the devices and classes whose data an export lacks"""
+
+    @_builtins.property
+    def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemberStatus]:
+        """only from the node that was asked"""
 
     def __init__(
         self,
@@ -253,10 +313,15 @@ class NodeStatus(_message.Message):
         transfer_share: _builtins.float | None = ...,
         id: _builtins.int = ...,
         warning_codes: _abc.Iterable[_builtins.str] | None = ...,
+        missing: _abc.Iterable[_builtins.str] | None = ...,
+        score: Global___FleetScore | None = ...,
+        holding: _builtins.bool = ...,
+        lacks: _abc.Iterable[_builtins.str] | None = ...,
+        members: _abc.Iterable[Global___MemberStatus] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_loss", b"_loss", "_seconds_left", b"_seconds_left", "_transfer_share", b"_transfer_share", "accuracy", b"accuracy", "loss", b"loss", "seconds_left", b"seconds_left", "transfer_share", b"transfer_share"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_loss", b"_loss", "_seconds_left", b"_seconds_left", "_transfer_share", b"_transfer_share", "accuracy", b"accuracy", "loss", b"loss", "score", b"score", "seconds_left", b"seconds_left", "transfer_share", b"transfer_share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_loss", b"_loss", "_seconds_left", b"_seconds_left", "_transfer_share", b"_transfer_share", "accuracy", b"accuracy", "address", b"address", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "exchanges", b"exchanges", "fleet_steps", b"fleet_steps", "float32_bytes", b"float32_bytes", "id", b"id", "loss", b"loss", "name", b"name", "peers", b"peers", "provider", b"provider", "samples", b"samples", "seconds_left", b"seconds_left", "state", b"state", "steps", b"steps", "total_steps", b"total_steps", "transfer_share", b"transfer_share", "warning_codes", b"warning_codes", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_loss", b"_loss", "_seconds_left", b"_seconds_left", "_transfer_share", b"_transfer_share", "accuracy", b"accuracy", "address", b"address", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "exchanges", b"exchanges", "fleet_steps", b"fleet_steps", "float32_bytes", b"float32_bytes", "holding", b"holding", "id", b"id", "lacks", b"lacks", "loss", b"loss", "members", b"members", "missing", b"missing", "name", b"name", "peers", b"peers", "provider", b"provider", "samples", b"samples", "score", b"score", "seconds_left", b"seconds_left", "state", b"state", "steps", b"steps", "total_steps", b"total_steps", "transfer_share", b"transfer_share", "warning_codes", b"warning_codes", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__accuracy: _TypeAlias = _typing.Literal["accuracy"]  # noqa: Y015
     _WhichOneofArgType__accuracy: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy"]  # noqa: Y015
@@ -276,6 +341,149 @@ class NodeStatus(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__transfer_share) -> _WhichOneofReturnType__transfer_share | None: ...
 
 Global___NodeStatus: _TypeAlias = NodeStatus  # noqa: Y015
+
+@_typing.final
+class MemberStatus(_message.Message):
+    """A device that has joined with data, and has not been replaced."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    SECONDS_ABSENT_FIELD_NUMBER: _builtins.int
+    NEEDED_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    name: _builtins.str
+    state: _builtins.str
+    """present, down, silent, paused, failed, excluded or forgotten"""
+    samples: _builtins.int
+    seconds_absent: _builtins.float
+    needed: _builtins.bool
+    """it is absent, and those present do not cover its data"""
+    @_builtins.property
+    def score(self) -> Global___FleetScore:
+        """on its own held-out data, without classes"""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        name: _builtins.str = ...,
+        state: _builtins.str = ...,
+        samples: _builtins.int = ...,
+        seconds_absent: _builtins.float | None = ...,
+        needed: _builtins.bool = ...,
+        score: Global___FleetScore | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_absent", b"_seconds_absent", "score", b"score", "seconds_absent", b"seconds_absent"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_absent", b"_seconds_absent", "id", b"id", "name", b"name", "needed", b"needed", "samples", b"samples", "score", b"score", "seconds_absent", b"seconds_absent", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__seconds_absent: _TypeAlias = _typing.Literal["seconds_absent"]  # noqa: Y015
+    _WhichOneofArgType__seconds_absent: _TypeAlias = _typing.Literal["_seconds_absent", b"_seconds_absent"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_absent) -> _WhichOneofReturnType__seconds_absent | None: ...
+
+Global___MemberStatus: _TypeAlias = MemberStatus  # noqa: Y015
+
+@_typing.final
+class FleetScore(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOSS_FIELD_NUMBER: _builtins.int
+    ACCURACY_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    CLASSES_FIELD_NUMBER: _builtins.int
+    RECALL_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    loss: _builtins.float
+    accuracy: _builtins.float
+    samples: _builtins.int
+    step: _builtins.int
+    """the fleet's steps that are in the model"""
+    @_builtins.property
+    def classes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def recall(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """for each class; NaN where there is no sample of it"""
+
+    def __init__(
+        self,
+        *,
+        loss: _builtins.float = ...,
+        accuracy: _builtins.float | None = ...,
+        samples: _builtins.int = ...,
+        classes: _abc.Iterable[_builtins.str] | None = ...,
+        recall: _abc.Iterable[_builtins.float] | None = ...,
+        step: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "accuracy", b"accuracy"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "accuracy", b"accuracy", "classes", b"classes", "loss", b"loss", "recall", b"recall", "samples", b"samples", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__accuracy: _TypeAlias = _typing.Literal["accuracy"]  # noqa: Y015
+    _WhichOneofArgType__accuracy: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__accuracy) -> _WhichOneofReturnType__accuracy | None: ...
+
+Global___FleetScore: _TypeAlias = FleetScore  # noqa: Y015
+
+@_typing.final
+class Evaluation(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCORE_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def score(self) -> Global___FleetScore:
+        """over all the devices that scored"""
+
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceEvaluation]: ...
+    def __init__(
+        self,
+        *,
+        score: Global___FleetScore | None = ...,
+        devices: _abc.Iterable[Global___DeviceEvaluation] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["score", b"score"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "score", b"score"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Evaluation: _TypeAlias = Evaluation  # noqa: Y015
+
+@_typing.final
+class DeviceEvaluation(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    name: _builtins.str
+    problem: _builtins.str
+    """why it has no score"""
+    @_builtins.property
+    def score(self) -> Global___FleetScore: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        name: _builtins.str = ...,
+        score: Global___FleetScore | None = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["score", b"score"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "name", b"name", "problem", b"problem", "score", b"score"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeviceEvaluation: _TypeAlias = DeviceEvaluation  # noqa: Y015
 
 @_typing.final
 class PeerStatus(_message.Message):

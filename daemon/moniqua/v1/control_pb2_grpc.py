@@ -64,6 +64,21 @@ class ControlStub(object):
                 request_serializer=moniqua_dot_v1_dot_control__pb2.ExtendRequest.SerializeToString,
                 response_deserializer=moniqua_dot_v1_dot_control__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.Forget = channel.unary_unary(
+                '/moniqua.v1.Control/Forget',
+                request_serializer=moniqua_dot_v1_dot_control__pb2.ForgetRequest.SerializeToString,
+                response_deserializer=moniqua_dot_v1_dot_control__pb2.StatusReply.FromString,
+                _registered_method=True)
+        self.Finish = channel.unary_unary(
+                '/moniqua.v1.Control/Finish',
+                request_serializer=moniqua_dot_v1_dot_control__pb2.FinishRequest.SerializeToString,
+                response_deserializer=moniqua_dot_v1_dot_control__pb2.StatusReply.FromString,
+                _registered_method=True)
+        self.Evaluate = channel.stream_unary(
+                '/moniqua.v1.Control/Evaluate',
+                request_serializer=moniqua_dot_v1_dot_control__pb2.Chunk.SerializeToString,
+                response_deserializer=moniqua_dot_v1_dot_control__pb2.Evaluation.FromString,
+                _registered_method=True)
         self.History = channel.unary_unary(
                 '/moniqua.v1.Control/History',
                 request_serializer=moniqua_dot_v1_dot_control__pb2.HistoryRequest.SerializeToString,
@@ -115,6 +130,27 @@ class ControlServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Forget(self, request, context):
+        """Stop counting on a device that is missing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Finish(self, request, context):
+        """End the job soon, without whatever is missing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Evaluate(self, request_iterator, context):
+        """Score an ONNX file, sent in chunks, on every device's held-out data.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def History(self, request, context):
         """This node's past, over all its runs, thinned to a few hundred rows.
         """
@@ -161,6 +197,21 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Extend,
                     request_deserializer=moniqua_dot_v1_dot_control__pb2.ExtendRequest.FromString,
                     response_serializer=moniqua_dot_v1_dot_control__pb2.StatusReply.SerializeToString,
+            ),
+            'Forget': grpc.unary_unary_rpc_method_handler(
+                    servicer.Forget,
+                    request_deserializer=moniqua_dot_v1_dot_control__pb2.ForgetRequest.FromString,
+                    response_serializer=moniqua_dot_v1_dot_control__pb2.StatusReply.SerializeToString,
+            ),
+            'Finish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Finish,
+                    request_deserializer=moniqua_dot_v1_dot_control__pb2.FinishRequest.FromString,
+                    response_serializer=moniqua_dot_v1_dot_control__pb2.StatusReply.SerializeToString,
+            ),
+            'Evaluate': grpc.stream_unary_rpc_method_handler(
+                    servicer.Evaluate,
+                    request_deserializer=moniqua_dot_v1_dot_control__pb2.Chunk.FromString,
+                    response_serializer=moniqua_dot_v1_dot_control__pb2.Evaluation.SerializeToString,
             ),
             'History': grpc.unary_unary_rpc_method_handler(
                     servicer.History,
@@ -335,6 +386,87 @@ class Control(object):
             '/moniqua.v1.Control/Extend',
             moniqua_dot_v1_dot_control__pb2.ExtendRequest.SerializeToString,
             moniqua_dot_v1_dot_control__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Forget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moniqua.v1.Control/Forget',
+            moniqua_dot_v1_dot_control__pb2.ForgetRequest.SerializeToString,
+            moniqua_dot_v1_dot_control__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Finish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moniqua.v1.Control/Finish',
+            moniqua_dot_v1_dot_control__pb2.FinishRequest.SerializeToString,
+            moniqua_dot_v1_dot_control__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Evaluate(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/moniqua.v1.Control/Evaluate',
+            moniqua_dot_v1_dot_control__pb2.Chunk.SerializeToString,
+            moniqua_dot_v1_dot_control__pb2.Evaluation.FromString,
             options,
             channel_credentials,
             insecure,

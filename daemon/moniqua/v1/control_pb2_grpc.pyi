@@ -37,6 +37,12 @@ class ControlStub:
     Stop: _grpc.UnaryUnaryMultiCallable[_control_pb2.Scope, _control_pb2.StatusReply]
     Join: _grpc.UnaryUnaryMultiCallable[_control_pb2.JoinRequest, _control_pb2.StatusReply]
     Extend: _grpc.UnaryUnaryMultiCallable[_control_pb2.ExtendRequest, _control_pb2.StatusReply]
+    Forget: _grpc.UnaryUnaryMultiCallable[_control_pb2.ForgetRequest, _control_pb2.StatusReply]
+    """Stop counting on a device that is missing."""
+    Finish: _grpc.UnaryUnaryMultiCallable[_control_pb2.FinishRequest, _control_pb2.StatusReply]
+    """End the job soon, without whatever is missing."""
+    Evaluate: _grpc.StreamUnaryMultiCallable[_control_pb2.Chunk, _control_pb2.Evaluation]
+    """Score an ONNX file, sent in chunks, on every device's held-out data."""
     History: _grpc.UnaryUnaryMultiCallable[_control_pb2.HistoryRequest, _control_pb2.HistoryReply]
     """This node's past, over all its runs, thinned to a few hundred rows."""
     Export: _grpc.UnaryStreamMultiCallable[_control_pb2.ExportRequest, _control_pb2.Chunk]
@@ -51,6 +57,12 @@ class ControlAsyncStub(ControlStub):
     Stop: _aio.UnaryUnaryMultiCallable[_control_pb2.Scope, _control_pb2.StatusReply]  # type: ignore[assignment]
     Join: _aio.UnaryUnaryMultiCallable[_control_pb2.JoinRequest, _control_pb2.StatusReply]  # type: ignore[assignment]
     Extend: _aio.UnaryUnaryMultiCallable[_control_pb2.ExtendRequest, _control_pb2.StatusReply]  # type: ignore[assignment]
+    Forget: _aio.UnaryUnaryMultiCallable[_control_pb2.ForgetRequest, _control_pb2.StatusReply]  # type: ignore[assignment]
+    """Stop counting on a device that is missing."""
+    Finish: _aio.UnaryUnaryMultiCallable[_control_pb2.FinishRequest, _control_pb2.StatusReply]  # type: ignore[assignment]
+    """End the job soon, without whatever is missing."""
+    Evaluate: _aio.StreamUnaryMultiCallable[_control_pb2.Chunk, _control_pb2.Evaluation]  # type: ignore[assignment]
+    """Score an ONNX file, sent in chunks, on every device's held-out data."""
     History: _aio.UnaryUnaryMultiCallable[_control_pb2.HistoryRequest, _control_pb2.HistoryReply]  # type: ignore[assignment]
     """This node's past, over all its runs, thinned to a few hundred rows."""
     Export: _aio.UnaryStreamMultiCallable[_control_pb2.ExportRequest, _control_pb2.Chunk]  # type: ignore[assignment]
@@ -98,6 +110,30 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ExtendRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.StatusReply, _abc.Awaitable[_control_pb2.StatusReply]]: ...
+
+    @_abc_1.abstractmethod
+    def Forget(
+        self,
+        request: _control_pb2.ForgetRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.StatusReply, _abc.Awaitable[_control_pb2.StatusReply]]:
+        """Stop counting on a device that is missing."""
+
+    @_abc_1.abstractmethod
+    def Finish(
+        self,
+        request: _control_pb2.FinishRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.StatusReply, _abc.Awaitable[_control_pb2.StatusReply]]:
+        """End the job soon, without whatever is missing."""
+
+    @_abc_1.abstractmethod
+    def Evaluate(
+        self,
+        request_iterator: _MaybeAsyncIterator[_control_pb2.Chunk],
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Evaluation, _abc.Awaitable[_control_pb2.Evaluation]]:
+        """Score an ONNX file, sent in chunks, on every device's held-out data."""
 
     @_abc_1.abstractmethod
     def History(

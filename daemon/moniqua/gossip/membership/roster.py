@@ -9,9 +9,9 @@ import numpy as np
 from moniqua._util.arrays import Array
 from moniqua.errors import PeerError
 from moniqua.gossip.phases import Phase
+from moniqua.training.settings import MAX_STEPS as MAX_STEPS
 
 MAX_NODES = 10_000
-MAX_STEPS = 1 << 48
 _CLONED = 3  # A node takes a new id after this many signs that another node is using its own.
 _NEWS_RATE = 4000  # A busy node spends this many bytes a second on rosters, over all its links.
 _OLDEST = 0xFFFF  # This age, in seconds, stands for an unknown one.
