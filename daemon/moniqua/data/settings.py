@@ -71,6 +71,11 @@ class DataSettings(Section):
         "a share from its end.",
     )
     label: list[str] = Field([], description="The column or columns of a table that the model predicts.")
+    label_std: list[Annotated[float, Field(gt=0)]] = Field(
+        [],
+        description="For squared error, the labels' standard deviation. With one for each output, each "
+        "error is divided by its own, so that unlike units count alike.",
+    )
     columns: list[Column] = Field(
         [], description='A table\'s other columns, in input order: "number", "category" or "ignore".'
     )

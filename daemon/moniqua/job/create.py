@@ -5,10 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto
 
-from moniqua._util.arrays import Array
 from moniqua._util.files import require_absent
 from moniqua.data import Source, Spec
 from moniqua.data.names import listing
@@ -16,14 +14,15 @@ from moniqua.data.opening import fit
 from moniqua.data.spec import read_metadata
 from moniqua.data.statistics import class_counts, draw_inputs, input_scaling, magnitude
 from moniqua.errors import MoniquaError
-from moniqua.job.checking import check_model, try_model
+from moniqua.job.adapting import adopt_model, ready_to_train, suit_data
+from moniqua.job.checking import try_model
 from moniqua.job.job import MODEL_FILE, SETTINGS_FILE, TOKEN_FILE, Job
 from moniqua.job.model_files import read_model
 from moniqua.job.settings import Settings
 from moniqua.job.survey import Survey, read_survey, with_task
 from moniqua.tokens import Token
 from moniqua.training import builtin
-from moniqua.training.head import fine_tuning_rate, with_new_head
+from moniqua.training.head import with_new_head
 
 _RARE = 20  # a class is rare if the commonest has this many times its samples
 
@@ -56,6 +55,9 @@ def create_job(
         settings = settings.updated("training", steps=steps)
     if classes:
         settings = settings.updated("data", classes=list(classes))
+    first_notes: list[str] = []
+    if net is not None:
+        net, settings, first_notes = adopt_model(net, settings)
 
     if data:
         survey = read_survey(settings, net, data, label, ignore, keep)
@@ -67,15 +69,10 @@ def create_job(
     else:
         net = _new_head(net, len(settings.data.classes), settings.seed) if new_head else net
         job, notes = Job(settings, net), ["With no --data, nothing shows yet that the data fits the model."]
-    if rate := fine_tuning_rate(job.model, job.settings.training):
-        job = Job(job.settings.updated("training", learning_rate=rate), job.model)
-        notes.append(f"The model looks trained already, so the learning rate is {rate:g}, for fine-tuning.")
-    report = check_model(job.model, job.settings.training)
-    if report.problems:
-        raise MoniquaError(" ".join(report.problems))
+    job, last_notes = ready_to_train(job)
     job.save(folder)
     Token.new().write(folder / TOKEN_FILE)
-    return job, [*notes, *report.notes]
+    return job, [*first_notes, *notes, *last_notes]
 
 
 def _users_model(path: Path) -> ModelProto:
@@ -112,14 +109,12 @@ def _from_survey(survey: Survey, net: ModelProto | None, name: str, new_head: bo
     x = draw_inputs(sets, settings.seed)
     if not settings.data.columns:  # a table's columns are each compared with their own mean
         settings = settings.updated("data", magnitude=magnitude(x))
+    built_in = net is None
     if net is None:
         shape = [side or 1 for side in spec.inputs[0].shape or ()]
         net = builtin.build(name, shape, task.outputs or 1, settings.seed, *input_scaling(x))
-        if task.loss == "squared-error":
-            _scale_outputs(net, np.concatenate([piece for one in sets for piece in one.targets()]))
-            if "optimizer" not in settings.training.model_fields_set:
-                settings = settings.updated("training", optimizer="adamw")
-                notes.append("The optimizer is adamw, whose steps do not depend on the labels' unit.")
+    net, settings, model_notes = suit_data(net, settings, sets, built_in)
+    notes += model_notes
     counts = class_counts((piece for one in sets for piece in one.targets()), spec)
     samples = sum(map(len, sets))
     job = Job(settings.updated("data", class_counts=counts.tolist(), samples=samples), net)
@@ -139,15 +134,3 @@ def _new_head(net: ModelProto, outputs: int | None, seed: int) -> ModelProto:
     if not outputs:
         raise MoniquaError("--new-head cannot tell how many classes there are. Name them with --classes.")
     return with_new_head(net, outputs, seed)
-
-
-def _scale_outputs(net: ModelProto, targets: Array) -> None:
-    """Append a fixed scaling, so that the layers learn standardized targets and the output has their unit."""
-    std, mean = targets.std(0, np.float64), targets.mean(0, np.float64)
-    last = net.graph.node[-1]
-    output, last.output[0] = last.output[0], "standard_scores"
-    for name, value in (("label_std", np.where(std > 0, std, 1)), ("label_mean", mean)):
-        tensor = numpy_helper.from_array(value.astype(np.float32))
-        net.graph.node.append(helper.make_node("Constant", [], [name], value=tensor))
-    net.graph.node.append(helper.make_node("Mul", ["standard_scores", "label_std"], ["centred_scores"]))
-    net.graph.node.append(helper.make_node("Add", ["centred_scores", "label_mean"], [output]))
