@@ -13,7 +13,7 @@ from moniqua.job.settings import DEFAULTS_BY_FORMAT, FORMAT, Settings
 
 RELEASE = Path(__file__).parent / "0.1.0"
 DATA = {"classes": [], "class_counts": [], "samples": 0, "magnitude": 0, "normalize": "unstated"}
-DATA |= {"image_size": [], "holdout": 0, "label": [], "columns": []}
+DATA |= {"image_size": [], "holdout": 0, "label": [], "label_std": [], "columns": []}
 # A release in which one default has changed and one key is new, opening what 0.1.0 stored.
 LATER_RELEASE = """
 import sys
