@@ -13,8 +13,9 @@ import click
 
 from moniqua._util.addresses import address_list
 from moniqua._util.files import write_atomically
+from moniqua._util.text import some_of
 from moniqua.errors import Code, MoniquaError
-from moniqua.store.folder import StateFolder
+from moniqua.store.folder import StateFolder, require_not_a_jobs_model
 from moniqua_cli.options import PATH, json_option, state_option
 from moniqua_cli.output import say, warn
 
@@ -115,12 +116,13 @@ def join(daemon: Daemon, peers: tuple[str, ...]) -> None:
 
 @click.command()
 @click.option("-o", "--output", required=True, type=PATH, help="The ONNX file to write.")
-@click.option("--own", is_flag=True, help="In mid-run, do not average with the neighbours.")
+@click.option("--own", is_flag=True, help="This node's present weights, and not the fleet's best model.")
 @finds_daemon
 def export(daemon: Daemon, output: Path, own: bool) -> None:
-    """Write the model, from a running daemon or a stopped one's state."""
+    """Write the best model, from a running daemon or a stopped one's state."""
     from moniqua.api.client import exported
 
+    require_not_a_jobs_model(output)
     model, warnings = exported(daemon.connect, daemon.state.path, own)
     write_atomically(output, model)
     for warning in warnings:
@@ -135,6 +137,26 @@ def extend(daemon: Daemon, steps: int) -> None:
     """Add steps to the fleet's job, finished or not. Each device reads its data again."""
     with daemon.connect() as client:
         click.echo(f"The job now runs to step {client.extend(steps).total_steps:,}.")
+
+
+@click.command()
+@click.argument("name")
+@finds_daemon
+def forget(daemon: Daemon, name: str) -> None:
+    """Have the fleet stop counting on a device that is missing."""
+    with daemon.connect() as client:
+        client.forget(name)
+    say(f"The fleet no longer counts on {name}. It becomes a member again if it comes back.")
+
+
+@click.command()
+@finds_daemon
+def finish(daemon: Daemon) -> None:
+    """End the job after a few closing steps, without whatever is missing."""
+    with daemon.connect() as client:
+        node = client.finish()
+    without = f", without {some_of(node.missing)}" if node.missing else ""
+    say(f"The job now ends at step {node.total_steps:,}{without}.")
 
 
 def _confirm(verb: str, nodes: list["NodeStatus"]) -> None:
@@ -178,4 +200,4 @@ def stop(daemon: Daemon, everyone: bool) -> None:
     _confirm("Stopped", nodes)
 
 
-COMMANDS = (status, dashboard, join, export, extend, pause, resume, stop)
+COMMANDS = (status, dashboard, join, export, extend, forget, finish, pause, resume, stop)

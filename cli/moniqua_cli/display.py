@@ -16,7 +16,7 @@ from rich.filesize import decimal
 from rich.live import Live
 from rich.text import Text
 
-from moniqua._util.text import plain
+from moniqua._util.text import duration, plain, some_of
 from moniqua.api import overview
 from moniqua.status import BUSY_STATES, NodeStatus, PeerStatus, step_of_total
 
@@ -58,8 +58,8 @@ def _ago(seconds: float | None) -> str:
 def _position(node: NodeStatus) -> str:
     if not node.total_steps:
         return f"{node.state}, getting its job ready"
-    parts = [node.state, step_of_total(node)]
-    if node.seconds_left is not None:
+    parts = ["holding" if node.holding else node.state, step_of_total(node)]
+    if node.seconds_left is not None and not node.holding:
         parts.append(f"{timedelta(seconds=round(min(max(node.seconds_left, 0), 1e9)))} left")
     return ", ".join(parts)
 
@@ -69,6 +69,29 @@ def _figures(node: NodeStatus) -> str:
     if node.accuracy is not None:
         parts.append(f"held-out accuracy {node.accuracy:.1%}")
     return ", ".join([*parts, f"{_size(node.bytes_sent)} sent", f"{_size(node.bytes_received)} received"])
+
+
+def _about_fleet(node: NodeStatus) -> list[str]:
+    """The fleet's score, whose data is missing, and what to do once the job is done."""
+    lines = []
+    if score := node.score:
+        accuracy = "" if score.accuracy is None else f"accuracy {score.accuracy:.1%}, "
+        line = f"Fleet's score: {accuracy}loss {score.loss:.3g} on {score.samples:,} held-out samples"
+        known = [
+            (share, name)
+            for share, name in zip(score.recall, score.classes, strict=True)
+            if share is not None
+        ]
+        weakest = f"; weakest class {min(known)[1]} at {min(known)[0]:.0%}" if len(known) > 1 else ""
+        lines.append(f"{line}, at step {score.step:,}{weakest}.")
+    missing = [one for one in node.members if one.name in node.missing and one.seconds_absent is not None]
+    if missing and node.state != "done":
+        missing.sort(key=lambda member: (not member.needed, member.name))
+        each = [f"{one.name} ({one.state} for {duration(one.seconds_absent or 0)})" for one in missing]
+        lines.append(f"Missing: {some_of(each)}.")
+    if node.state == "done":
+        lines.append("Next: moniqua export -o trained.onnx")
+    return lines
 
 
 def _bar(node: NodeStatus) -> str:
@@ -162,7 +185,9 @@ def node_lines(node: NodeStatus, room: Room | None = None) -> list[str]:
         title += f" ({node.transfer_share:.0%} of a step is transfers)"
     peers = [_peer_row(peer) for peer in sorted(node.peers, key=overview.by_name)]
     warnings = [f"Warning: {warning}" for warning in node.warnings]
-    return _page([title, _bar(node), _figures(node)], peers, warnings, room or Room.of_screen())
+    return _page(
+        [title, _bar(node), _figures(node), *_about_fleet(node)], peers, warnings, room or Room.of_screen()
+    )
 
 
 def fleet_lines(nodes: Sequence[NodeStatus], room: Room | None = None) -> list[str]:
@@ -171,12 +196,16 @@ def fleet_lines(nodes: Sequence[NodeStatus], room: Room | None = None) -> list[s
     rows = [_node_row(node) for node in sorted(others, key=overview.by_name)]
     for peer in overview.absent(nodes):
         rows.append({"NODE": peer.name, "ADDRESS": peer.address, "STATE": "silent" if peer.alive else "down"})
+    listed = {node.id for node in nodes} | {peer.id for peer in overview.absent(nodes)}
+    for member in first.members:  # No link may remember a device that has been away for long.
+        if member.id not in listed and member.state != "forgotten":
+            rows.append({"NODE": member.name, "STATE": "down" if member.state == "down" else "silent"})
     rows.sort(key=lambda row: row["STATE"] not in ("down", "silent", "failed"))
     rows.insert(0, _node_row(first))
     states = ", ".join(f"{n} {state}" for state, n in Counter(row["STATE"] for row in rows).most_common())
     totals = f"Nodes: {states}. They have sent {_size(sum(node.bytes_sent for node in nodes))}."
     warnings = [f"Warning from {who}: {text}" for who, text in overview.grouped_warnings(nodes)]
-    return _page([_bar(first), totals], rows, warnings, room or Room.of_screen())
+    return _page([_bar(first), totals, *_about_fleet(first)], rows, warnings, room or Room.of_screen())
 
 
 Show = Callable[[NodeStatus, list[str]], None]

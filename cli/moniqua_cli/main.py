@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from moniqua._util.text import plain
-from moniqua.errors import MoniquaError
+from moniqua.errors import OUT_OF_MEMORY, MoniquaError
 from moniqua_cli import check, completion, control, credentials, evaluate, init, local, plan, start
 
 # NumPy's BLAS would start a thread a core, and nothing here uses them.
@@ -19,6 +19,8 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except MoniquaError as error:
             raise click.ClickException("\n".join(map(plain, str(error).split("\n")))) from None
+        except MemoryError:
+            raise click.ClickException(OUT_OF_MEMORY) from None
         except OSError as error:
             if not error.filename:  # such as a closed pipe, which click deals with
                 raise

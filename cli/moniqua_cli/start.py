@@ -15,7 +15,7 @@ import click
 
 from moniqua._util.addresses import address_list
 from moniqua._util.text import plain
-from moniqua.errors import MoniquaError
+from moniqua.errors import OUT_OF_MEMORY, MoniquaError
 from moniqua.node.options import MAX_THREADS, NodeOptions
 from moniqua_cli import logs
 from moniqua_cli.options import PATH, eval_data_option, max_rate_option, state_option
@@ -73,7 +73,8 @@ def command(
         options = NodeOptions(peers=address_list(peers), name=name, **values)
         _serve(options, stop_with_input, live=log_format == "text")
         code = 0
-    except MoniquaError as error:
+    except (MoniquaError, MemoryError) as fault:
+        error = OUT_OF_MEMORY if isinstance(fault, MemoryError) else fault
         if log_format == "json":
             log.error("%s", error)
         else:

@@ -21,9 +21,13 @@ class Code(StrEnum):
     # The job is not moving on, or did not end well.
     WAITING = auto()
     HOLDING = auto()
-    OTHERS_PAUSED = auto()
+    MISSING = auto()
+    LACKS_DATA = auto()
+    NOT_LEARNED = auto()
+    CONTRADICTION = auto()
+    EXCLUDED = auto()
+    BEST_UNREACHABLE = auto()
     FINISHED_ALONE = auto()
-    DATA_UNUSED = auto()
     PAST_THETA = auto()
     # Something is wrong on this device.
     DATA = auto()
@@ -36,6 +40,10 @@ class Code(StrEnum):
     NOT_SCORED = auto()
 
 
+OUT_OF_MEMORY = (
+    "This device has run out of memory. Close other programs, or make a job with a smaller "
+    "training.batch_size or model. `moniqua plan` estimates what a job needs."
+)
 # A peer that gives one of these reasons is up, and trying again will not help.
 REFUSALS = frozenset({Code.WRONG_TOKEN, Code.OTHER_JOB, Code.OTHER_VERSION})
 

@@ -66,6 +66,18 @@ class Collector(registry.Collector):
         yield _family("state", "1 for the node's state.", ("state",), {(s,): s == node.state for s in STATES})
         yield _family("warnings", "Warnings that `moniqua status` shows.", (), {(): len(node.warnings)})
         yield _family("peers", "Links that are up.", (), {(): sum(peer.alive for peer in node.peers)})
+        yield _family("missing_members", "Members that are absent.", (), {(): len(node.missing)})
+        yield _family("holding", "1 while the fleet waits for missing data.", (), {(): node.holding})
+        score = node.score
+        yield _family(
+            "fleet_loss", "The best model's loss on held-out data.", (), {(): score.loss if score else None}
+        )
+        yield _family(
+            "fleet_accuracy_ratio",
+            "The best model's accuracy there.",
+            (),
+            {(): score.accuracy if score else None},
+        )
         for name, field, text in NODE_METRICS:
             yield _family(name, text, (), {(): getattr(node, field)})
         # If two links lead to one node, the live one sorts last and so overwrites the other.

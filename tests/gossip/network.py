@@ -1,6 +1,7 @@
 """The simulator with the defaults and shortcuts that tests want. Each node descends a noisy quadratic."""
 
 from collections import deque
+from functools import partial
 
 import numpy as np
 
@@ -12,8 +13,11 @@ from moniqua.gossip.settings import GossipSettings
 from moniqua.simulation import network
 from moniqua.simulation.device import Device, Setup
 from moniqua.simulation.learners import Quadratic
+from moniqua.training.schedule import learning_rate
 from moniqua.training.settings import TrainingSettings
 from moniqua.v1.control_pb2 import Action
+from moniqua.v1.peer_pb2 import Call
+from moniqua.v1.record_pb2 import Sums
 
 
 def layout(rows=24, columns=32):
@@ -47,7 +51,9 @@ class Watched(Quadratic):
 
 
 class Node(Device):
-    def __init__(self, net, name, peers, samples=100, dial_only=False, clock=0.0, step=None, job="job"):
+    def __init__(
+        self, net, name, peers, samples=100, dial_only=False, clock=0.0, step=None, job="job", **more
+    ):
         setup = Setup(
             net.settings,
             net.total,
@@ -59,6 +65,7 @@ class Node(Device):
             tick_seconds=net.tick,
             clock=clock,
             job=job,
+            **more,
         )
         super().__init__(net, name, setup, dial_only)
         self.noise = np.random.default_rng(net.rng.getrandbits(32))
@@ -79,6 +86,8 @@ class Node(Device):
     lost = property(lambda self: self.gossip.neighbours.lost)
     held = property(lambda self: self.census.taken >= self.gossip.permit.until)
     warnings = property(lambda self: self.gossip.snapshot(self.now).warnings)
+    status = property(lambda self: self.gossip.snapshot(self.now))
+    exported = property(lambda self: self.gossip.scoring.keeper.best)
     sent = property(lambda self: self.network.sent[self])
     ends = property(lambda self: self.network.ends[self])
 
@@ -94,6 +103,17 @@ class Node(Device):
 
     def hear(self, link, frame):
         self.gossip.receive(link, frame.SerializeToString(), self.now)
+
+    def score(self, weights):
+        loss = float(np.square(weights - self.optimum).mean()) * self.setup.held_out
+        return Sums(samples=self.setup.held_out, loss=loss, error=loss, spread=2 * self.setup.held_out)
+
+    def extend(self, steps):
+        self.gossip.steward.extend(steps)
+
+    def command_all(self, action):
+        self.gossip.call(Call(id=self.network.rng.getrandbits(64), action=action), self.now)
+        self.advance()
 
     def restart(self):
         self.save()
@@ -125,6 +145,21 @@ class Network(network.Network):
     def fleet(self, size, **options):
         """Nodes that all list the first."""
         return [self.add(f"n{i}", "n0", **options).start() for i in range(size)]
+
+    def sorted_fleet(self, size, **options):
+        """Each node holds one class of its own, lists all the others, and scores by its own optimum."""
+        names, training = (
+            [f"n{i}" for i in range(size)],
+            TrainingSettings(steps=self.total, learning_rate=0.1),
+        )
+        self.schedule = partial(learning_rate, training)
+        options = {"held_out": 4, "expected_classes": dict.fromkeys(names, 100), **options}
+        nodes = [
+            self.add(name, *names, classes=[100 * (n == name) for n in names], **options) for name in names
+        ]
+        for node in nodes:
+            node.setup.score = node.score
+        return nodes
 
     def ring(self, size, **options):
         """Nodes that each list the one before, in order of id. They are not started."""

@@ -128,7 +128,7 @@ def test_extend_reaches_everyone(asleep):
     steps, taken = nodes[0].census.fleet_steps, [node.taken for node in nodes]
     nodes[2].frozen = asleep
     net.run(15 * asleep)
-    nodes[0].census.extend_to(steps + 200, steps)
+    nodes[0].parts.record.reach(steps + 200, steps)
     net.run(1)
     nodes[2].thaw()
     net.reach(steps + 200)

@@ -13,7 +13,9 @@ from moniqua.gossip.membership.greetings import PROTOCOL
 from moniqua.gossip.membership.overlay import MAX_CONTACTS
 from moniqua.gossip.membership.roster import MAX_NODES, MAX_STEPS, RECORD
 from moniqua.gossip.phases import Phase
+from moniqua.v1.control_pb2 import Action
 from moniqua.v1.peer_pb2 import Answer, Beat, Call, Contact, Frame, Hello, News, Terms, Turn
+from moniqua.v1.record_pb2 import Device, Entry
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -90,16 +92,20 @@ def test_spoiled_frames_harm_nothing_but_their_link(seed):
 
 
 def roster(*ids, steps=0, phase=Phase.TRAINING):
-    return np.array([(node, steps, 1, 1, 1, 0, phase) for node in ids], RECORD).tobytes()
+    return np.array([(node, steps, 1, 1, 1, 0, phase, 0) for node in ids], RECORD).tobytes()
 
 
 def greeting(steps=0, total=10**4, **fields):
-    news = News(roster=roster(5, steps=steps), total=total)
+    news, fields = News(roster=roster(5, steps=steps)), {"total": total, **fields}
     return Frame(hello=Hello(**{"version": PROTOCOL, "job": "job", "id": 5, "news": news, **fields}))
 
 
 def news(**fields):
-    return Frame(news=News(**{"roster": roster(5), "total": 10, **fields}))
+    return Frame(news=News(**{"roster": roster(5), **fields}))
+
+
+def entry(**fields):
+    return Frame(entries={"entries": [Entry(version=1, **fields)]})
 
 
 def opening(seed=1, **fields):
@@ -114,7 +120,7 @@ BAD_OPENINGS = {
     "bad address": greeting(advertise="a b"),
     "bad port": greeting(port=1 << 20),
     "no roster": greeting(news=News()),
-    "a donor with an endless job": greeting(steps=5000, total=MAX_STEPS + 1),
+    "a command that is none": greeting(commands=[Entry(kind=99, version=1)]),
 }
 BAD_SEQUELS = {
     "second greeting": greeting(),
@@ -126,14 +132,20 @@ BAD_SEQUELS = {
     "huge roster": news(roster=roster(*range(1, MAX_NODES + 2))),
     "roster that overfills ours": news(roster=roster(*range(1, MAX_NODES + 1))),
     "too many steps": news(roster=roster(5, steps=MAX_STEPS + 1)),
-    "start past total": news(start=11),
+    "an entry without its value": entry(kind=Entry.MEMBER, key=5),
+    "too many classes": entry(kind=Entry.MEMBER, key=5, device={"classes": [1] * 257}),
+    "a NaN score": entry(kind=Entry.BEST, model={"sums": {"loss": np.nan}}),
+    "more hits than samples": entry(
+        kind=Entry.SHEET, key=5, sheet={"models": [{"sums": {"totals": [1], "hits": [2]}}]}
+    ),
+    "an endless file": Frame(call=Call(id=1, action=Action.EVALUATE, size=1 << 40)),
     "too many contacts": news(contacts=[Contact(id=1, address="a")] * (MAX_CONTACTS + 1)),
     "bad contact": news(contacts=[Contact(id=1, address="../a")]),
     "nine bits": opening(bits=9),
     "huge window": opening(window=1 << 30),
     "huge rank": opening(kind=Terms.PASS, rank=1000),
     "no seed": opening(seed=0),
-    "no probes": opening(),
+    "no probes": opening(kind=Terms.COPY),
     "unknown command": Frame(call=Call(id=1, action=99)),
 }
 
@@ -176,7 +188,7 @@ def test_a_neighbour_whose_weights_explode_harms_nobody(value):
     net = Network(total=10**4)
     *healthy, sick = net.fleet(3)
     net.reach(30)
-    sick.gossip.data_changed(0)
+    sick.gossip.data_changed(Device())
     net.run(0.5)
     sick.weights[:] = value
     with np.errstate(all="ignore"):

@@ -5,7 +5,7 @@ import pytest
 
 from gossip.network import Network
 from moniqua.gossip.membership.lineage import Verdict, judge
-from moniqua.gossip.membership.roster import RECORD, Roster
+from moniqua.gossip.membership.roster import RECORD
 from moniqua.gossip.mixing.policy import TOLERANCE
 from moniqua.gossip.phases import Phase
 from moniqua.v1.peer_pb2 import Frame, Hello, News
@@ -107,13 +107,6 @@ def test_restarts_never_count_a_step_twice(seed):
     assert [node.census.id for node in nodes] == ids
 
 
-def test_records_of_an_earlier_life_are_not_taken_for_a_clone():
-    roster = Roster(node=1, life=2)
-    for second, beat in enumerate(range(10_000, 15_000, 1000)):
-        roster.merge(np.array([(1, 50, 1, beat, 9, 1 + second, Phase.TRAINING)], RECORD), now=100 + second)
-    assert (roster.suspicions, roster.own_steps) == (0, 50)
-
-
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("peer", ["n0", "n1"], ids=["met through others", "met directly"])
 def test_a_cloned_id_is_replaced(peer):
@@ -122,9 +115,9 @@ def test_a_cloned_id_is_replaced(peer):
     net.reach(60)
     nodes[1].save()
     clone = net.add("clone", peer)
-    clone.id, clone.checkpoint = nodes[1].id, nodes[1].checkpoint
+    clone.id, clone.checkpoint, clone.record = nodes[1].id, nodes[1].checkpoint, nodes[1].record
     clone.start()
-    net.wait(lambda: len({node.census.id for node in net.living}) == 4, within=30)
+    net.wait(lambda: len({node.census.id for node in net.living}) == 4, within=5)
     net.finish()
     assert clone.census.fleet_steps <= sum(node.taken for node in net.living)
     net.wait(net.connected, within=5)  # a new id closes a node's links
@@ -181,9 +174,9 @@ def test_halves_that_both_finished_end_with_the_model_of_one(seed):
 
 def hello(node, steps, age=100):
     records = np.array(
-        [(i + 1, count, 7, 1, 9, age, Phase.TRAINING) for i, count in enumerate(steps)], RECORD
+        [(i + 1, count, 7, 1, 9, age, Phase.TRAINING, 0) for i, count in enumerate(steps)], RECORD
     )
-    return Hello(id=node, life=7, news=News(roster=records.tobytes(), total=10_000))
+    return Hello(id=node, life=7, news=News(roster=records.tobytes()), total=10_000)
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_corrections_sum_to_zero_again_after_any_faults(seed):
         elif fault == "pause":
             node.pause(node is not nodes[0] and not node.parts.lifecycle.paused)
         elif fault == "extend":
-            node.census.extend_to(node.census.total + 1000, node.census.fleet_steps)
+            node.parts.record.reach(node.census.total + 1000, node.census.fleet_steps)
     net.run(20)
     before = nodes[0].taken
     net.run(5)
@@ -139,7 +139,7 @@ def test_a_late_node_joins_the_ring_and_a_finished_job_extends(algorithm):
     late = net.add("late", "n0").start()
     net.finish()
     assert late.taken > 50 and all(len(node.neighbours) == 2 for node in net.living)
-    nodes[1].census.extend_to(900, nodes[1].census.fleet_steps)
+    nodes[1].parts.record.reach(900, nodes[1].census.fleet_steps)
     net.reach(900)
     net.finish()
     assert late.census.fleet_steps < 930 and net.one_model()

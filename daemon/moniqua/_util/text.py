@@ -1,6 +1,7 @@
 """Reading the lists and rates that people type, and showing other people's text safely."""
 
 import re
+from collections.abc import Sequence
 
 from moniqua.errors import MoniquaError
 
@@ -26,3 +27,14 @@ def parse_rate(text: str) -> float:
     if rate < MIN_RATE:
         raise MoniquaError(f"The rate {text} is too low to keep a link alive. Give 64kbit or more.")
     return rate
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= 4 else f"{', '.join(names[:3])} and {len(names) - 3} more"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -10,7 +10,7 @@ from moniqua._util.addresses import address_list, clean_address
 from moniqua._util.files import Location, as_path, write_atomically
 from moniqua.errors import MoniquaError, NotRunningError
 from moniqua.status import Evaluation, HistoryRow, NodeStatus, step_of_total
-from moniqua.store.folder import DEFAULT_STATE, StateFolder
+from moniqua.store.folder import DEFAULT_STATE, StateFolder, require_not_a_jobs_model
 from moniqua.tokens import Token
 from moniqua.transport.calling import Caller
 from moniqua.v1 import control_pb2 as pb
@@ -86,9 +86,11 @@ class Client:
     def export(self, output: Location | None = None, *, own: bool = False) -> bytes:
         """An ONNX file's bytes, also written to `output` if that is given.
 
-        In mid-run it is the group's model. In pairs it is averaged with the neighbours', unless `own`.
+        It is the fleet's best model. `own` asks for this node's present weights instead.
         """
         path = None if output is None else as_path(output)
+        if path:
+            require_not_a_jobs_model(path)
         model = self._model(own)
         if path:
             write_atomically(path, model)
@@ -112,6 +114,6 @@ def exported(connect: Callable[[], Client], state: Path, own: bool) -> tuple[byt
     except NotRunningError:
         from moniqua.store.jobs import export_stored  # loads onnx, which no other call needs
 
-        return export_stored(state)
+        return export_stored(state, own)
     where = f"The node is {node.state}, at {step_of_total(node)}."
-    return model, node.warnings if node.state == "done" else [f"The job is not done. {where}"]
+    return model, node.warnings if node.state in ("done", "failed") else [f"The job is not done. {where}"]

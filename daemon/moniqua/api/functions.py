@@ -20,7 +20,7 @@ from moniqua.job.job import Job
 from moniqua.job.model_files import parse_model, read_model
 from moniqua.job.settings import toml_value
 from moniqua.node.options import NodeOptions
-from moniqua.store.folder import DEFAULT_STATE
+from moniqua.store.folder import DEFAULT_STATE, require_not_a_jobs_model
 
 if TYPE_CHECKING:
     from moniqua.api.running import RunningNode
@@ -118,6 +118,8 @@ def export(output: Location | None = None, *, state: Location = DEFAULT_STATE, o
     """The ONNX file of the node that uses `state`, running or stopped, also written to any `output`."""
     from moniqua.api.client import Client, exported
 
+    if output is not None:
+        require_not_a_jobs_model(as_path(output))
     model, warnings = exported(lambda: Client.of_state(state), as_path(state), own)
     for warning in warnings:
         log.warning("%s", warning)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
+from moniqua._util.text import some_of
 from moniqua.api.client import Client
 from moniqua.errors import MoniquaError
 from moniqua.status import NodeStatus, PeerStatus
@@ -33,10 +34,6 @@ def grouped_warnings(nodes: Sequence[NodeStatus]) -> list[tuple[str, str]]:
         for warning in node.warnings:
             sources.setdefault(warning, []).append(node.name)
     return [(some_of(names), warning) for warning, names in sources.items()]
-
-
-def some_of(names: Sequence[str]) -> str:
-    return ", ".join(names) if len(names) <= 4 else f"{', '.join(names[:3])} and {len(names) - 3} more"
 
 
 def poll_seconds(nodes: int) -> float:

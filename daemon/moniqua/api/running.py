@@ -109,7 +109,7 @@ class RunningNode(Client):
         return super()._line()
 
     def _model(self, own: bool) -> bytes:
-        return super()._model(own) if self.running else export_stored(self._state.path)[0]
+        return super()._model(own) if self.running else export_stored(self._state.path, own)[0]
 
     def _end(self) -> None:
         if node := self._node:

@@ -12,6 +12,7 @@ class Metadata(BaseModel, frozen=True):
     total: int = 0
     start: int = 0
     paused: bool = False
+    obeyed: int = 0  # This is the version of the fleet's last pause or resume that the node has acted on.
     finished: bool = False
     finished_alone: bool = False
     listed: list[str] = []  # These are the peers that the user named.

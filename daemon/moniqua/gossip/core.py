@@ -1,12 +1,13 @@
 """One node's part in the fleet, as a state machine."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from random import Random
 
 from google.protobuf.message import DecodeError
 
 from moniqua._util.arrays import Floats
 from moniqua.errors import Code, MoniquaError, PeerError, Problem
+from moniqua.gossip.brief import Brief
 from moniqua.gossip.checkpoint import Checkpoint, Metadata
 from moniqua.gossip.exchange.averaging import NeighbourAverage
 from moniqua.gossip.exchange.broker import MIXING, Broker
@@ -15,24 +16,30 @@ from moniqua.gossip.lifecycle import Lifecycle
 from moniqua.gossip.link import Link, Links
 from moniqua.gossip.membership.beats import Beats
 from moniqua.gossip.membership.calls import Calls
-from moniqua.gossip.membership.census import Census, Schedule
+from moniqua.gossip.membership.census import Census
 from moniqua.gossip.membership.greetings import Identity
 from moniqua.gossip.membership.neighbours import Neighbours
 from moniqua.gossip.membership.overlay import Overlay
-from moniqua.gossip.membership.roster import MAX_STEPS
 from moniqua.gossip.mixing.strategies import strategy_for
+from moniqua.gossip.observer import Observer
 from moniqua.gossip.outputs import Answered, Averaged, Called, Dial, Event, HangUp, Restore, Send, Traffic
 from moniqua.gossip.parts import Parts
 from moniqua.gossip.phases import Conditions, Phase
+from moniqua.gossip.record.attendance import Attendance
+from moniqua.gossip.record.members import Members
+from moniqua.gossip.record.record import Record
+from moniqua.gossip.record.replication import Replication
 from moniqua.gossip.recovery import Recovery, has_exploded
+from moniqua.gossip.scoring.files import Files
+from moniqua.gossip.scoring.scoring import Scoring
 from moniqua.gossip.sealing import Sealing
-from moniqua.gossip.settings import GossipSettings
-from moniqua.gossip.snapshot import Neighbour, Snapshot
+from moniqua.gossip.snapshot import Snapshot
 from moniqua.gossip.steps import Permit, Step
-from moniqua.gossip.warnings import warnings
+from moniqua.gossip.steward import Steward
 from moniqua.gossip.weights import Weights
 from moniqua.v1.control_pb2 import Action
 from moniqua.v1.peer_pb2 import Answer, Call, Frame, Terms
+from moniqua.v1.record_pb2 import Device, Entry
 
 _WIRING_SECONDS = 20.0  # The first step waits this long for a link that the topology calls for.
 # These are the seconds between ticks while a node waits for others, while it trains, and at rest.
@@ -52,33 +59,52 @@ class Gossip:
         identity: Identity,
         node: int,
         weights: Weights,
-        *,
-        settings: GossipSettings,
-        total: int,
-        samples: int,
-        schedule: Schedule,
-        seed: int,
+        brief: Brief,
+        device: Device,
         rng: Random,
+        stored: Sequence[Entry] = (),
     ) -> None:
-        links, lifecycle = Links(), Lifecycle(solo=settings.min_nodes == 1)
-        census = Census(node, rng.getrandbits(32), settings, total, samples)
-        overlay = Overlay(settings.graph, not samples, links, rng)
-        beats = Beats(weights, census, lifecycle, links)
-        broker = Broker(settings, weights, rng, self._exchange_ended)
+        """`stored` is the record as an earlier process left it."""
+        settings, record, links = brief.settings, Record(stored), Links()
+        length, self._fresh_record = brief.length(device.samples, 1), not stored
+        # A user who raises the steps in job.toml extends the job.
+        self._edited = bool(stored) and record.uncut < length and not brief.automatic
+        if self._edited or not stored:
+            record.reach(length)
+        lifecycle = Lifecycle(solo=settings.min_nodes == 1)
+        census = Census(node, rng.getrandbits(32), settings, record, device.samples)
+        members = Members(record, census, device, brief.classes)
         self.parts = Parts(
-            settings, seed, schedule, rng, weights, links, census, lifecycle, overlay, beats, broker
+            settings=settings,
+            seed=brief.seed,
+            schedule=brief.schedule,
+            rng=rng,
+            weights=weights,
+            links=links,
+            census=census,
+            lifecycle=lifecycle,
+            overlay=Overlay(settings.graph, not device.samples, links, rng),
+            beats=Beats(weights, census, lifecycle, links),
+            broker=Broker(settings, weights, rng, self._exchange_ended),
+            record=record,
+            replication=Replication(record, links),
+            members=members,
+            attendance=Attendance(record, census, members, brief.length),
         )
-        self.neighbours, self.strategy = Neighbours(identity, self.parts), strategy_for(self.parts)
-        self.permit, self._sealing = Permit(), Sealing(self.parts)
-        self._job, self._calls, self._recovery = identity.job, Calls(links), Recovery()
-        self._outputs: list[Traffic | Event] = []
+        self.scoring, self._sealing = Scoring(self.parts, brief.batch_size), Sealing(self.parts)
+        self.neighbours, self.strategy = (
+            Neighbours(identity, self.parts),
+            strategy_for(self.parts, self.scoring),
+        )
+        self.steward = Steward(self.parts, self.strategy, brief)
+        self.observer = Observer(self.parts, self.neighbours, self.strategy, self.scoring)
+        self._job, self._calls, self._files, self._recovery = identity.job, Calls(links), Files(), Recovery()
+        self.permit, self._outputs = Permit(), list[Traffic | Event]()
         self._step = Step()  # This is the latest report from training.
         self._life = census.roster.life
-        self._checkpoint_bytes = sum(a.nbytes for a in (weights.values, *weights.optimizer.state().values()))
         self._restoring = self._leaving = False
         self._frames_pending = False  # Frames have come since the node last acted.
         self._average: NeighbourAverage | None = None
-        self._held_since: float | None = None
 
     # The transport calls these.
 
@@ -115,6 +141,9 @@ class Gossip:
             self.parts.broker.expire(now)
             self.parts.beats.tick(now)
             self.strategy.tick(now, cpu_seconds)
+            self.steward.tick(now)
+            self._files.tick(now)
+            self.parts.replication.flush(ticking=True)
             self._outputs += map(Dial, self.neighbours.tick(now))
 
     @property
@@ -128,6 +157,7 @@ class Gossip:
 
     def stepped(self, step: Step, now: float) -> None:
         current = step.generation == self.parts.weights.generation
+        self.steward.stepped()
         if step.taken:
             self.parts.census.count_own_step(step.seconds, kept=current)
         if current:
@@ -137,8 +167,9 @@ class Gossip:
         if step.taken and not self.parts.lifecycle.training:  # It ended just after the last sketch.
             self.parts.beats.announce(now)
 
-    def data_changed(self, samples: int) -> None:
-        self.parts.census.count_samples(samples)
+    def data_changed(self, summary: Device) -> None:
+        self.parts.members.describe_data(summary)
+        self.scoring.data_changed()
 
     def fail(self, why: Problem) -> None:
         self.parts.lifecycle.fail(why)
@@ -149,29 +180,39 @@ class Gossip:
         if action in (Action.PAUSE, Action.RESUME):
             self.parts.lifecycle.pause(action == Action.PAUSE)
 
-    def call(self, call: Call, now: float, parent: Link | None = None) -> None:
-        """Have every node of the fleet act on a command, this one included."""
+    def call(self, call: Call, now: float, parent: Link | None = None, file: bytes = b"") -> None:
+        """Have every living node answer. A pause or a resume goes ahead of the call, in the record."""
+        if not parent and call.action in (Action.PAUSE, Action.RESUME):
+            self.parts.record.pause(call.action == Action.PAUSE)
+        elif not parent and file:
+            self._files.keep(call, file, now)
+        elif parent and call.action == Action.EVALUATE and not (file or self._calls.knows(call)):
+            self._files.offered(call, parent, now)
+            return
+        self.parts.replication.flush()
         if self._calls.spread(call, parent, now):
-            self.act(call.action)
-            self._outputs.append(Called(call))
+            self._outputs.append(Called(call, file))
 
     def answer(self, answer: Answer) -> None:
         if self._calls.route(answer):
             self._outputs.append(Answered(answer))
 
-    def extend(self, steps: int) -> None:
-        census = self.parts.census
-        total = max(census.total, census.fleet_steps) + steps
-        if not steps or total > MAX_STEPS:
-            raise MoniquaError(f"Cannot add {steps} steps. A job has from 1 to {MAX_STEPS:,}.")
-        census.extend_to(total, census.fleet_steps)
+    def forget(self, name: str, now: float) -> None:
+        absent = {member.id for member in self.observer.members(now) if member.state != "present"}
+        self.parts.members.forget(name, absent)
 
     def own_weights(self) -> Floats | None:
         """A copy, or None while the weights are being replaced."""
         return None if self.neighbours.copying else self.parts.weights.copy()
 
     def average(self, own: bool) -> None:
-        """Ask for the fleet's model, or for this node's `own`. It comes as an `Averaged` event."""
+        """Ask for the fleet's best model, or for this node's `own`. It comes as an `Averaged` event.
+
+        While there is no best model, the fleet's present one stands in for it.
+        """
+        if (best := self.scoring.keeper.best) and not own:
+            self._outputs.append(Averaged(best.model.values, best.entry.model))
+            return
         if (weights := self.own_weights()) is None:
             raise MoniquaError(
                 "This node is still taking the fleet's weights. Try again soon, or ask another."
@@ -198,6 +239,7 @@ class Gossip:
             total=census.total,
             start=census.start,
             paused=lifecycle.paused,
+            obeyed=lifecycle.obeyed,
             finished=lifecycle.finished,
             finished_alone=lifecycle.finished_alone,
             listed=list(self.parts.overlay.listed(census.alive_ids)),
@@ -213,7 +255,7 @@ class Gossip:
     def restore(self, checkpoint: Checkpoint, now: float) -> None:
         """Go back to these weights and their counts of steps."""
         self.parts.weights.renew(checkpoint.weights, checkpoint.optimizer)
-        self.parts.census.reset(checkpoint.roster, checkpoint.metadata.total, checkpoint.metadata.start)
+        self.parts.census.reset(checkpoint.roster)
         self.neighbours.begin_afresh(now)
         self._recovery.accept(self.parts.weights.travelled)
         self._restoring = False
@@ -222,9 +264,12 @@ class Gossip:
         """Carry on from where an earlier process stopped."""
         census, saved = self.parts.census, checkpoint.metadata
         self.restore(checkpoint, now)
+        edited = self._edited or (self._fresh_record and saved.total < census.total)
+        if self._fresh_record:  # Release 0.1.0 kept the job's length in its checkpoints.
+            self.parts.record.reach(saved.total, saved.start)
+        if edited:
+            self.parts.record.reach(census.total, min(census.fleet_steps, census.total))
         self.parts.lifecycle.resume_from(saved, census.total)
-        if saved.total < census.total:  # The user has edited job.toml, which extends the job.
-            census.extend_to(census.total, min(census.fleet_steps, census.total))
         for address, node in saved.known.items():
             self.parts.overlay.learn(node, address)
 
@@ -235,8 +280,9 @@ class Gossip:
         self._act_on_inputs(now)
         self._renew_permit(now)
         if self._average and self._average.advance(self.parts.broker, now):
-            self._outputs.append(Averaged(self._average.result))
+            self._outputs.append(Averaged(self._average.result, self.scoring.verdict))
             self._average = None
+        self.parts.replication.flush()
         closed, steps = self.neighbours.take_closed(), self.parts.census.steps
         sends = [
             Send(link, sent) for link in (*self.parts.links, *closed) if (sent := link.take_messages(steps))
@@ -249,34 +295,12 @@ class Gossip:
         return self.parts.lifecycle.phase
 
     def snapshot(self, now: float) -> Snapshot:
-        parts = self.parts
-        census, lifecycle, links = parts.census, parts.lifecycle, parts.links.greeted
-        neighbours = (self._describe(link, now) for link in (*links, *self.neighbours.lost.values()))
-        return Snapshot(
-            id=census.id,
-            phase=lifecycle.phase,
-            paused=lifecycle.paused,
-            finished=lifecycle.finished,
-            failure=lifecycle.failure,
-            may_leave=lifecycle.phase is Phase.DONE and all(link.phase >= Phase.DONE for link in links),
-            steps=census.steps,
-            fleet_steps=census.fleet_steps,
-            start=census.start,
-            total=census.total,
-            samples=census.samples,
-            loss=self._latest_step.loss,
-            seconds_left=census.seconds_left() if lifecycle.training else None,
-            exchanges=parts.broker.completed,
-            values_exchanged=parts.broker.values,
-            usual_exchange=parts.broker.latest,
-            generation=parts.weights.generation,
-            checkpoint_bytes=self._checkpoint_bytes,
-            known_nodes=len(census.roster),
-            alive_ids=frozenset(census.alive_ids | {link.id for link in links}),
-            neighbours=tuple(sorted(neighbours, key=lambda peer: (peer.name, peer.address))),
-            listed=parts.overlay.listed(census.alive_ids),
-            warnings=tuple(self._warnings(now)),
-        )
+        problems = [
+            self.parts.lifecycle.failure,
+            None if self._recovery.exhausted else self._recovery.warning,
+        ]
+        problems.append(Problem(Code.SKIPPED_STEPS, _SKIPPED) if self._step.skipped else None)
+        return self.observer.snapshot(self._latest_step.loss, [*filter(None, problems)], now)
 
     @property
     def _latest_step(self) -> Step:
@@ -313,6 +337,11 @@ class Gossip:
                     self.strategy.moved_by(moved)
             case "seal":
                 self._sealing.hear(link, frame.seal)
+            case "entries":
+                parts.replication.hear(link, frame.entries)
+            case "piece":
+                if whole := self._files.hear(link, frame.piece, now):
+                    self.call(whole[0], now, link, whole[1])
             case "refusal":
                 parts.broker.refused(link, frame.refusal, now)
             case "call":
@@ -344,6 +373,7 @@ class Gossip:
     def _act_on_inputs(self, now: float) -> None:
         self._frames_pending = False
         if not self._leaving:
+            self.steward.obey()
             self._recover(now)
             self._mix(now)
 
@@ -367,11 +397,15 @@ class Gossip:
             self._life = parts.census.roster.life
             self._sealing.cancel()
             self.strategy.restarted()
-        self._check_seal()
-        self.neighbours.announce_length(now)
         while True:
             if self._usable:
+                self.steward.attend()
+            self._check_seal()
+            parts.replication.flush()  # A change of length goes ahead of any frame that follows from it.
+            if self._usable:
                 self._mix_or_seal(now)
+            if not self.neighbours.copying:
+                self._score(now)
             for link in parts.links:
                 if link.breach:
                     self.disconnected(link, link.breach, now)
@@ -396,6 +430,21 @@ class Gossip:
             sealing.begin(now)
         sealing.advance(strategy.leader, now)
 
+    def _score(self, now: float) -> None:
+        scoring, census, position = self.scoring, self.parts.census, self.strategy.position
+        leads = self.parts.lifecycle.training and not self.strategy.scores_together
+        if (
+            leads
+            and census.id == min(self.steward.present, default=0)
+            and scoring.is_due(position, now, copied=True)
+        ):
+            scoring.begin(position, census.id, together=False, now=now)
+        sealed, loss = self._sealing.result, self._latest_step.loss
+        work = scoring.advance(sealed, loss, now)
+        if scoring.judge(self.steward.present, now):
+            work = work or scoring.advance(sealed, loss, now)
+        self._outputs += filter(None, [work])
+
     def _conditions(self, now: float) -> Conditions:
         census, lifecycle, strategy = self.parts.census, self.parts.lifecycle, self.strategy
         spent, waited = strategy.position >= census.total, now - census.gathered_at
@@ -405,7 +454,7 @@ class Gossip:
             copying=self.neighbours.copying,
             steps_spent=spent,
             neighbours_agree=self._sealing.active or (spent and strategy.settled),
-            sealed=self._sealing.sealed,
+            sealed=bool(self._sealing.result) and self.scoring.is_over(now),
             paused=lifecycle.paused,
             started=bool(census.fleet_steps) or strategy.under_way or gathered,
         )
@@ -413,33 +462,8 @@ class Gossip:
     def _renew_permit(self, now: float) -> None:
         census = self.parts.census
         stepping = self.parts.lifecycle.training and census.samples > 0 and not self._leaving
-        self.permit = self.strategy.permit() if stepping else Permit()
-        if not stepping or census.taken < self.permit.until:
-            self._held_since = None
-        elif self._held_since is None:
-            self._held_since = now
-
-    def _warnings(self, now: float) -> Iterator[Problem]:
-        if failure := self.parts.lifecycle.failure:
-            yield failure
-        if self._recovery.warning and not self._recovery.exhausted:
-            yield self._recovery.warning
-        if self._step.skipped:
-            yield Problem(Code.SKIPPED_STEPS, _SKIPPED)
-        if not self.neighbours.copying:
-            yield from warnings(self.parts, self.strategy, now - (self._held_since or now))
-
-    def _describe(self, link: Link, now: float) -> Neighbour:
-        partner = self.parts.broker.partner(link)
-        return Neighbour(
-            id=link.id,
-            name=link.peer.name,
-            address=link.peer.address,
-            alive=not link.closed,
-            state="down" if link.closed else link.phase.label,
-            exchanges=partner.completed,
-            bytes_sent=link.bytes_sent,
-            bytes_received=link.bytes_received,
-            gap=self.parts.beats.gap(link),
-            seconds_since_exchange=None if partner.completed_at is None else now - partner.completed_at,
-        )
+        if stepping:
+            self.steward.attend()  # The passes since the last look may have moved the fleet on.
+        self.permit = self.steward.limit(self.strategy.permit() if stepping else Permit(), now)
+        held = stepping and census.taken >= self.permit.until
+        self.observer.note_hold(held or bool(self.parts.attendance.hold), now)

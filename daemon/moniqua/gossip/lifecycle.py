@@ -17,6 +17,7 @@ class Lifecycle:
         self.solo = solo
         self.phase, self.changed_at = Phase.JOINING, -inf
         self.paused = False
+        self.obeyed = 0  # This is the version of the fleet's last pause or resume that was acted on.
         self.failure: Problem | None = None
         self.finished = False  # The node is done, or was done when it last stopped.
         self.finished_alone = False
@@ -29,11 +30,17 @@ class Lifecycle:
     def pause(self, paused: bool) -> None:
         self.paused = paused
 
+    def obey(self, version: int, paused: bool) -> None:
+        """A command to the fleet acts once on each node, so a later one to this node alone still holds."""
+        if version > self.obeyed:
+            self.obeyed, self.paused = version, paused
+
     def fail(self, why: Problem) -> None:
         self.failure = self.failure or why
 
     def resume_from(self, saved: Metadata, total: int) -> None:
         self.paused, self.finished = saved.paused, saved.finished and saved.total == total
+        self.obeyed = saved.obeyed
         self.finished_alone = self.finished and saved.finished_alone
 
     def update(self, conditions: Conditions, linked: bool, now: float) -> bool:

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from moniqua._util.arrays import Floats
 from moniqua.gossip.link import Link
+from moniqua.gossip.scoring.models import Model
 from moniqua.v1.peer_pb2 import Answer, Call
+from moniqua.v1.record_pb2 import Judged
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,14 @@ class Called:
     """A command for the whole fleet has reached this node. The host answers with `Gossip.answer`."""
 
     call: Call
+    file: bytes = b""  # This is the model to score, if the call is for that.
+
+
+@dataclass(frozen=True)
+class Score:
+    """The host scores this model on its held-out data, and answers with `Scoring.scored`."""
+
+    model: Model
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,8 @@ class Averaged:
     """This is the result of `Gossip.average`. It has no weights if there were none to trust."""
 
     weights: Floats | None
+    judged: Judged | None = None  # This is what the fleet knows of these weights.
 
 
 Traffic = Send | HangUp | Dial
-Event = Restore | Called | Answered | Averaged
+Event = Restore | Score | Called | Answered | Averaged

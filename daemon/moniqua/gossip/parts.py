@@ -9,6 +9,10 @@ from moniqua.gossip.link import Links
 from moniqua.gossip.membership.beats import Beats
 from moniqua.gossip.membership.census import Census, Schedule
 from moniqua.gossip.membership.overlay import Overlay
+from moniqua.gossip.record.attendance import Attendance
+from moniqua.gossip.record.members import Members
+from moniqua.gossip.record.record import Record
+from moniqua.gossip.record.replication import Replication
 from moniqua.gossip.settings import GossipSettings
 from moniqua.gossip.weights import Weights
 
@@ -28,3 +32,7 @@ class Parts:
     overlay: Overlay
     beats: Beats
     broker: Broker
+    record: Record
+    replication: Replication
+    members: Members
+    attendance: Attendance

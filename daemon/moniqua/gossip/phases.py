@@ -27,7 +27,7 @@ class Conditions(NamedTuple):
     copying: bool = False  # The weights are being replaced by a neighbour's or a checkpoint's.
     steps_spent: bool = False  # The fleet has taken all of the job's steps.
     neighbours_agree: bool = False
-    sealed: bool = False  # The weights are the job's result.
+    sealed: bool = False  # The weights are the job's last, and the node holds the best model.
     paused: bool = False
     started: bool = False  # Enough nodes have met, now or earlier.
 

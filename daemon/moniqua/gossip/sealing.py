@@ -5,22 +5,19 @@ same digest holds that result already, which is the usual case after group passe
 bit from a neighbour that holds it. So the result spreads from neighbour to neighbour, on any topology.
 """
 
-from hashlib import sha256
 from math import inf
 
 from moniqua.gossip.exchange.exchange import Exchange
-from moniqua.gossip.exchange.transfers import snap_weights
+from moniqua.gossip.exchange.transfers import EXACT_BITS_BY_TRY, snap_weights
 from moniqua.gossip.link import Link
 from moniqua.gossip.membership.roster import hop_seconds
 from moniqua.gossip.parts import Parts
-from moniqua.v1.peer_pb2 import Frame, Seal, Terms
+from moniqua.gossip.scoring.models import digest_of
+from moniqua.v1.peer_pb2 import Frame, Seal
 
 # If the leader makes no claim, the node with the lowest id claims after the first wait, and any node
 # after the second. Both are in seconds, and grow by this many hops of news.
 _LOWEST_WAITS, _ANYONE_WAITS, _HOPS = 5.0, 30.0, 8
-# The first copy sends codes. If a value wraps, the second sends the blocks that differ as float32, and any
-# later one sends every block so.
-_BITS_BY_TRY = 8, 1, 0
 
 
 class Sealing:
@@ -43,9 +40,9 @@ class Sealing:
         return self._own is not None
 
     @property
-    def sealed(self) -> bool:
-        """Whether this node holds the job's result, as far as it or any neighbour knows."""
-        return bool(self._own and self._own.holds and not self._better())
+    def result(self) -> bytes | None:
+        """The digest of the job's last weights, if this node holds them as far as any neighbour knows."""
+        return self._own.digest if self._own and self._own.holds and not self._better() else None
 
     def hear(self, link: Link, seal: Seal) -> None:
         self._heard[link] = seal
@@ -93,10 +90,8 @@ class Sealing:
                 origin, holds = self._census.id, True
         self._own = Seal(total=own.total, digest=digest, origin=origin, holds=holds)
         if (donor := self._better()) and broker.partner(donor).free_at <= now:
-            bits = _BITS_BY_TRY[min(self._tries, len(_BITS_BY_TRY) - 1)]
-            terms = broker.terms(donor, Terms.EXACT, 8)
-            terms.bits = bits
-            self._copy = broker.open(donor, terms, now, share=1)
+            bits = EXACT_BITS_BY_TRY[min(self._tries, len(EXACT_BITS_BY_TRY) - 1)]
+            self._copy = broker.copy_exactly(donor, bits, now)
             self._own = Seal(total=own.total, origin=seals[donor].origin)
         self._tell()
 
@@ -136,4 +131,4 @@ class Sealing:
                 link.send(Frame(seal=self._own))
 
     def _digest(self) -> bytes:
-        return sha256(self._parts.weights.values.data).digest()[:16]
+        return digest_of(self._parts.weights.values)

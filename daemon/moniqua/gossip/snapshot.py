@@ -1,11 +1,14 @@
 """A read-only view of one node's gossip, which other threads may keep."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from moniqua.errors import Problem
 from moniqua.gossip.membership.overlay import ListedPeer
 from moniqua.gossip.phases import Phase
+from moniqua.gossip.scoring.models import Best
+from moniqua.v1.record_pb2 import Entry, Judged
 
 
 class UsualExchange(NamedTuple):
@@ -30,6 +33,21 @@ class Neighbour:
     seconds_since_exchange: float | None
 
 
+class Member(NamedTuple):
+    """The fields are those of `MemberStatus` in control.proto."""
+
+    id: int
+    name: str
+    state: str
+    samples: int
+    seconds_absent: float | None
+    needed: bool
+
+    @property
+    def missing(self) -> bool:
+        return self.state not in ("present", "forgotten", "excluded")
+
+
 @dataclass(frozen=True)
 class Snapshot:
     id: int
@@ -37,6 +55,7 @@ class Snapshot:
     paused: bool
     finished: bool
     failure: Problem | None
+    verdict: Problem | None  # The job has ended, and has failed for this reason.
     may_leave: bool  # The node is done, and no neighbour still needs it.
     steps: int
     fleet_steps: int
@@ -54,7 +73,18 @@ class Snapshot:
     alive_ids: frozenset[int]
     neighbours: tuple[Neighbour, ...]
     listed: dict[str, ListedPeer]
+    members: tuple[Member, ...]
+    holding: bool
+    others_may_finish: bool  # They can end the job without this node, and would then exit.
+    model: Judged | None  # This describes the model that an export gives, or else the last that was scored.
+    sheets: Mapping[int, Entry]
+    best: Best | None
+    record_revision: int  # It rises with each change that must not wait to be stored.
     warnings: tuple[Problem, ...]
+
+    @property
+    def state(self) -> str:
+        return Phase.FAILED.label if self.verdict else self.phase.label
 
     @property
     def weights_version(self) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from moniqua.data.names import listing
 from moniqua.data.opening import fit
 from moniqua.data.spec import read_metadata
 from moniqua.errors import MoniquaError
+from moniqua.gossip.scoring.sums import loss_bins
 from moniqua.job.settings import Settings
 from moniqua.job.survey import Survey, read_survey, with_task
 from moniqua.training.axes import class_axis
@@ -112,7 +113,7 @@ def measure(
 ) -> tuple[Score, Sums]:
     """A score for people, and the same as sums that a fleet can add up. `activation` is the model's last."""
     tally = _TALLIES[spec.loss]()
-    total, error, samples = 0.0, 0.0, 0
+    total, error, samples, bins = 0.0, 0.0, 0, np.zeros(1, np.int64)
     for outputs, targets in _predictions(predict, dataset, spec):
         with np.errstate(all="ignore"):
             losses = sample_losses(spec.loss, outputs, targets, activation)
@@ -122,11 +123,12 @@ def measure(
                 "The model's output is not finite on this data. If it diverged, lower training.learning_rate."
             )
         samples += len(targets)
+        bins = bins + loss_bins(losses) if spec.loss == "squared-error" else bins
         error += float(_errors(losses, targets, spec, class_weights).sum())
         binary = spec.loss == "binary-cross-entropy"
         tally.add(to_logits(outputs, activation) if binary else outputs, targets)
     score, sums = Score(total / samples, None, samples, warnings=list(dataset.warnings)), tally.sums()
-    sums.MergeFrom(Sums(samples=samples, loss=total, error=error))
+    sums.MergeFrom(Sums(samples=samples, loss=total, error=error, loss_bins=bins if bins.any() else ()))
     return tally.finish(score, spec.data.classes), sums
 
 

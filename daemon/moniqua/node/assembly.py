@@ -13,6 +13,7 @@ from moniqua._util import memory
 from moniqua._util.arrays import Layout, trained_size
 from moniqua._util.threads import lower_priority
 from moniqua.data import Shard
+from moniqua.gossip.brief import Brief
 from moniqua.gossip.core import Gossip
 from moniqua.gossip.membership.greetings import Identity
 from moniqua.gossip.rehearsal import rehearse
@@ -25,10 +26,12 @@ from moniqua.node.options import NodeOptions
 from moniqua.node.scoring import Scorer
 from moniqua.node.training import TrainingThread
 from moniqua.store.folder import StateFolder
+from moniqua.store.records import load_best, load_record
 from moniqua.training.optimizers import Optimizer
 from moniqua.training.schedule import learning_rate
 from moniqua.training.trainer import Trainer
 from moniqua.training.weights import read_weights
+from moniqua.v1.record_pb2 import Device, Entry
 
 log = logging.getLogger(__name__)
 
@@ -63,17 +66,20 @@ def assemble(job: Job, options: NodeOptions, state: StateFolder, identity: Ident
         layout, values = read_weights(job.model, settings.training.freeze)
         weights = Weights(layout, values, Optimizer(settings.training, trained_size(layout)))
     rehearse(settings.gossip.scheme)
+    stored, rng_of_gossip = load_record(state, job.identity), Random(SystemRandom().getrandbits(128))
+    device = Device(name=options.name, process=rng_of_gossip.getrandbits(32), leaves=options.exit_when_done)
+    device.MergeFrom(data.summary if data else Device())
     core = Gossip(
-        identity,
-        node,
-        weights,
-        settings=settings.gossip,
-        total=settings.training.length(len(data.train) if data else 0, 1),
-        samples=len(data.train) if data else 0,
-        schedule=partial(learning_rate, settings.training),
-        seed=settings.seed,
-        rng=Random(SystemRandom().getrandbits(128)),
+        identity, node, weights, _brief(job), device, rng_of_gossip, stored.entries if stored else ()
     )
+    if stored:  # A member that was present when the record was stored has been away since then at most.
+        since = {entry.key: stored.time for entry in stored.entries if entry.kind == Entry.MEMBER}
+        absent = {
+            member: max(time.time() - at, 0) for member, at in (since | dict(stored.absent_since)).items()
+        }
+        core.observer.absences.resume(absent, time.monotonic())
+    if best := load_best(state, job.identity):
+        core.scoring.keeper.resume(best)
     listed: list[str] = []
     if autosave.next_number > 1 and (checkpoint := autosave.load()).roster:
         core.resume(checkpoint, time.monotonic())
@@ -86,6 +92,20 @@ def assemble(job: Job, options: NodeOptions, state: StateFolder, identity: Ident
     scorer = Scorer(job, weights.layout, data, options.eval_data)
     memory.trim()
     return Assembly(job, weights.layout, gossip, data, training, autosave, scorer, listed)
+
+
+def _brief(job: Job) -> Brief:
+    settings, training, data = job.settings, job.settings.training, job.settings.data
+    names = data.classes or map(str, range(len(data.class_counts)))
+    return Brief(
+        settings.gossip,
+        schedule=partial(learning_rate, training),
+        length=training.length,
+        automatic=training.steps == "auto",
+        seed=settings.seed,
+        batch_size=training.batch_size,
+        classes=dict(zip(names, data.class_counts, strict=False)),
+    )
 
 
 def _repeatable_id(name: str, shard: Shard | None) -> int:

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from functools import partial
 
 from moniqua._util.addresses import clean_address, join_address, split_address
-from moniqua._util.text import parse_rate
+from moniqua._util.text import duration, parse_rate
 from moniqua._util.threads import entered_in_thread, first_of, in_thread, serial_thread
 from moniqua.data import Shard
 from moniqua.errors import Code, MoniquaError, Problem
@@ -42,6 +42,9 @@ log = logging.getLogger(__name__)
 _RELAY_SECONDS = 1.0  # A node that the fleet tells to stop goes on passing the command along for this long.
 _GREETING_SECONDS = 3.0  # A node that was done already waits this long to hear of an extension.
 _PROBE_SECONDS = 5.0  # A health probe waits this long for the event loop and for gossip.
+# Under --exit-when-done, a node that reaches nobody gives up. If the others can finish without it, that is
+# after these seconds from its start, or from losing them. Otherwise they should be waiting for it too.
+_ALONE_SECONDS, _NEEDED_SECONDS = (30.0, 600.0), 86_400.0
 _HISTORY_ROWS = 400  # A reply holds at most this many.
 _LOOPBACK = {"::": "127.0.0.1", "0.0.0.0": "127.0.0.1"}
 
@@ -128,7 +131,9 @@ class Node:
                 raise MoniquaError(self.failure.text)
             await self._observed.wait()
         await session.parts.scorer.score(session.gossip)
-        self._history.note(session.snapshot.phase.label, session.parts.scorer.accuracy)
+        self._history.note(session.snapshot.state, session.parts.scorer.accuracy)
+        if verdict := session.snapshot.verdict:
+            raise MoniquaError(verdict.text)
 
     def stop(self) -> None:
         self._stopping.set()
@@ -150,7 +155,16 @@ class Node:
                 dialler.add(peer)
 
     async def extend(self, steps: int) -> None:
-        await self._require_session().gossip.ask(lambda core, _: core.extend(steps))
+        await self._require_session().command(lambda core, _: core.steward.extend(steps))
+
+    async def forget(self, name: str) -> None:
+        await self._require_session().command(lambda core, now: core.forget(name, now))
+
+    async def finish(self) -> None:
+        await self._require_session().command(lambda core, _: core.steward.finish())
+
+    async def evaluate(self, file: bytes) -> pb.Evaluation:
+        return await self._require_session().evaluate(file)
 
     async def call(self, action: pb.Action.ValueType, everyone: bool) -> list[pb.NodeStatus]:
         session = self._require_session() if action in (pb.PAUSE, pb.RESUME) else self.session
@@ -263,24 +277,41 @@ class Node:
                 await self._observed.wait()
             raise MoniquaError(refusal)
 
-        await first_of(refuse_strange_fleet(), *([exit_when_done()] if self._options.exit_when_done else []))
+        exits = (exit_when_done(), self._give_up_alone()) if self._options.exit_when_done else ()
+        await first_of(refuse_strange_fleet(), *exits)
+
+    async def _give_up_alone(self) -> None:
+        """The others may have finished and exited while this device was away, and then nobody will answer."""
+        alone_since, met = self._loop.time(), False
+        while True:
+            await self._observed.wait()
+            now, waited = self._require_session().snapshot, self._loop.time() - alone_since
+            if any(peer.alive for peer in now.neighbours):
+                alone_since, met = self._loop.time(), True
+            elif now.holding and waited > (_ALONE_SECONDS[met] if now.others_may_finish else _NEEDED_SECONDS):
+                raise MoniquaError(
+                    f"No other device has answered for {duration(waited)}, so they have probably finished "
+                    "the job "
+                    "and exited. Export the model from one of them. To wait for them, start without "
+                    "--exit-when-done."
+                )
 
     def _observe(self, snapshot: Snapshot) -> None:
         if not self.stopping:
-            self._history.note(snapshot.phase.label, self._require_session().parts.scorer.accuracy)
+            self._history.note(snapshot.state, self._require_session().parts.scorer.accuracy)
         self._observed.set()  # This wakes all who wait now, though it is cleared again at once.
         self._observed.clear()
 
     def _answer_call(self, action: pb.Action.ValueType) -> pb.NodeStatus:
         if action == pb.STOP:
             self._loop.call_later(_RELAY_SECONDS, self.stop)
-        return self._report()
+        return self._report(asked=False)
 
-    def _report(self) -> pb.NodeStatus:
+    def _report(self, asked: bool = True) -> pb.NodeStatus:
         address = self._public_address() or join_address(socket.gethostname(), self._port)
         status = pb.NodeStatus(name=self._options.name, address=address, state=Phase.JOINING.label)
         if self.session:
-            status.MergeFrom(self.session.status())
+            status.MergeFrom(self.session.status(asked))
         elif self._fetcher:
             problems = [Problem(Code.WAITING, text) for text in self._fetcher.problems.values()]
             reporting.warn(status, problems[:MAX_PEER_PROBLEMS])

@@ -1,39 +1,58 @@
-"""Scores a node's weights on its held-out data, now and then, and at once when the job is done."""
+"""Scores weights on this device's held-out data: the models that the fleet names, and the node's own."""
 
 import asyncio
 import time
+from functools import partial
 
+from moniqua._util import memory
 from moniqua._util.arrays import Floats, Layout
 from moniqua._util.threads import in_thread, lower_priority
-from moniqua.data import Source
+from moniqua.autodiff import final_activation
+from moniqua.data import Dataset, Source, Spec
 from moniqua.errors import Code, MoniquaError, Problem
 from moniqua.gossip.phases import Phase
+from moniqua.gossip.scoring.models import Model
+from moniqua.gossip.scoring.sums import accuracy
 from moniqua.gossip.snapshot import Snapshot
-from moniqua.job.evaluation import evaluate
+from moniqua.job.evaluation import NotFiniteError, measure, stored_settings
 from moniqua.job.job import Job
+from moniqua.job.model_files import parse_model
 from moniqua.node.gossiping import GossipThread
 from moniqua.node.local_data import LocalData
-from moniqua.training.weights import with_weights
+from moniqua.training.inference import Predictor, WeightsPredictor
+from moniqua.v1.record_pb2 import Sums
 
-_SHARE = 0.03  # Scoring takes at most this share of the time.
-_SHORTEST = 5.0  # It waits at least this many seconds between scores.
+_SHARE = 0.01  # Scoring for this node's own `accuracy` takes at most this share of the time.
+_SHORTEST = 5.0  # It waits at least this many seconds between such scores.
+_RUINED = 1e30  # This stands for the loss of a model whose output is not finite.
 
 
 class Scorer:
-    """Owns the latest accuracy. If scoring fails it shows none, so an old figure cannot mislead."""
+    """Owns the session that scores, and the node's `accuracy`. If scoring fails it shows none.
+
+    `accuracy` is on --eval-data, if that is given. The fleet's score never uses that data, since the best
+    model would then be chosen by the very samples that are to test it.
+    """
 
     def __init__(self, job: Job, layout: Layout, data: LocalData | None, eval_data: Source | None) -> None:
         self._job, self._layout, self._data, self._source = job, layout, data, eval_data
         self._opened = None if eval_data is None else job.open_data(eval_data)
+        self._predictor: WeightsPredictor | None = None
         self._start: int | None = None  # An extension changes it, and the data is then read again.
-        self._scored: tuple[int, ...] = ()
+        self._scored: object = None
         self._due, self._busy, self._next_at = asyncio.Event(), asyncio.Lock(), time.monotonic() + _SHORTEST
+        self._asked = asyncio.Queue[Model]()
         self.accuracy: float | None = None
         self.warnings: list[Problem] = []
+        if self._opened or (data and data.held_out):
+            self._open()
+
+    def ask(self, model: Model) -> None:
+        self._asked.put_nowait(model)
 
     def observe(self, now: Snapshot) -> None:
         if self._start not in (None, now.start):
-            self._opened = None
+            self._opened = self._scored = None
         self._start = now.start
         waited = now.phase is not Phase.JOINING and time.monotonic() > self._next_at
         if self._is_stale(now) and (waited or now.phase is Phase.DONE):
@@ -45,31 +64,109 @@ class Scorer:
             await self.score(gossip)
             self._due.clear()
 
+    async def serve(self, gossip: GossipThread) -> None:
+        while True:
+            await self._score_for_fleet(await self._asked.get(), gossip)
+
     async def score(self, gossip: GossipThread) -> None:
-        """Bring `accuracy` up to date."""
+        """Bring `accuracy` up to date.
+
+        Once the job is done, it is that of the model which an export gives.
+        """
         async with self._busy:
             began, now = time.monotonic(), gossip.snapshot
-            if (
-                not self._is_stale(now)
-                or (weights := await gossip.ask(lambda core, _: core.own_weights())) is None
-            ):
+            if not self._is_stale(now):
                 return
-            self._scored = now.weights_version
+            best = _result(now)
+            weights = best.values if best else await gossip.ask(lambda core, _: core.own_weights())
+            if weights is not None:
+                self._scored = best or now.weights_version
+                self.accuracy = accuracy(await self._try(weights, own=True))
+                self._rest(time.monotonic() - began)
+
+    async def score_file(self, data: bytes) -> Sums:
+        """Score any model that takes the job's inputs, by the job's loss and classes."""
+
+        def work() -> Sums:
+            lower_priority()
+            model, own = parse_model(data, "The file"), self._job.spec
+            if not (samples := (self._data and self._data.held_out) or self._eval_data()):
+                raise MoniquaError("This device holds no data out.")
+            spec = Spec.of(model, own.loss, own.data)
+            names = dict(
+                zip((one.name for one in own.inputs), (one.name for one in spec.inputs), strict=False)
+            )
+            stored = stored_settings(model).data
+            prepared = (stored.classes, stored.columns) == (own.data.classes, own.data.columns)
+            if stored.model_fields_set and not (prepared and stored.normalize == own.data.normalize):
+                raise MoniquaError("The file was made for other classes, columns or scaling than this job's.")
+            spec.check()
+            predictor = Predictor(model, threads=1)
+            return measure(
+                lambda inputs: predictor.run({names[name]: x for name, x in inputs.items() if name in names}),
+                final_activation(model),
+                samples,
+                spec,
+            )[1]
+
+        async with self._busy:
             try:
-                self.accuracy, self.warnings = await in_thread(lambda: self._evaluate(weights)), []
-            except MoniquaError as error:
-                self.accuracy = self._opened = None
-                self.warnings = [Problem(Code.NOT_SCORED, f"Cannot score the held-out data. {error}")]
-            self._next_at = time.monotonic() + max(_SHORTEST, (time.monotonic() - began) / _SHARE)
+                return await in_thread(work)
+            finally:
+                await in_thread(memory.trim)
+
+    async def _score_for_fleet(self, model: Model, gossip: GossipThread) -> None:
+        async with self._busy:
+            began = time.monotonic()
+            sums = await self._try(model.values, own=False)
+            seconds = time.monotonic() - began
+            gossip.post(lambda core, _: core.scoring.scored(model, sums, seconds))
+            if self._source is None:  # The same samples give `accuracy`, so they need not be scored twice.
+                self.accuracy, self._scored = accuracy(sums), model
+                self._rest(seconds)
+
+    def _rest(self, seconds: float) -> None:
+        self._next_at = time.monotonic() + max(_SHORTEST, seconds / _SHARE)
 
     def _is_stale(self, now: Snapshot) -> bool:
         has_data = self._source is not None or bool(self._data and self._data.held_out)
-        return has_data and now.weights_version != self._scored
+        return has_data and (_result(now) or now.weights_version) != self._scored
 
-    def _evaluate(self, weights: Floats) -> float | None:
+    async def _try(self, weights: Floats, own: bool) -> Sums:
+        """Empty sums say that there is no score."""
+        try:
+            sums = await in_thread(partial(self._measure, weights, own))
+        except NotFiniteError:
+            count = len(self._data.held_out or ()) if self._data else 0
+            return Sums(samples=count, loss=_RUINED, error=_RUINED)
+        except MoniquaError as error:
+            self.warnings, self._opened = (
+                [Problem(Code.NOT_SCORED, f"Cannot score the held-out data. {error}")],
+                None,
+            )
+            return Sums()
+        if own or self._source is None:
+            self.warnings = []
+        return sums
+
+    def _measure(self, weights: Floats, own: bool) -> Sums:
         lower_priority()
-        samples = self._data and self._data.held_out
-        if self._source is not None:
-            samples = self._opened = self._opened or self._job.open_data(self._source)
-        model = with_weights(self._job.model, self._layout, weights)
-        return evaluate(model, samples, 1).accuracy if samples else None
+        if not (samples := (own and self._eval_data()) or (self._data and self._data.held_out)):
+            return Sums()
+        predict = partial(self._open().run, weights)
+        return measure(predict, self._activation, samples, self._job.spec, self._job.class_weights())[1]
+
+    def _eval_data(self) -> Dataset | None:
+        if self._source is not None and not self._opened:
+            self._opened = self._job.open_data(self._source)
+        return self._opened
+
+    def _open(self) -> WeightsPredictor:
+        if not self._predictor:
+            self._predictor = WeightsPredictor(self._job.model, self._layout, threads=1)
+            self._activation = final_activation(self._job.model)
+        return self._predictor
+
+
+def _result(now: Snapshot) -> Model | None:
+    return now.best.model if now.best and now.phase is Phase.DONE else None

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from random import SystemRandom
 
-from moniqua._util.arrays import Floats
 from moniqua._util.text import plain
 from moniqua._util.threads import first_of, in_thread
 from moniqua.errors import Code, MoniquaError, Problem
-from moniqua.gossip.outputs import Answered, Averaged, Called, Restore
+from moniqua.gossip.core import Gossip
+from moniqua.gossip.outputs import Answered, Averaged, Called, Restore, Score
 from moniqua.gossip.snapshot import Snapshot
+from moniqua.job.exporting import export_model
+from moniqua.job.model_files import parse_model
 from moniqua.node import reporting
 from moniqua.node.assembly import Assembly
 from moniqua.node.gossiping import Output
-from moniqua.training.weights import with_weights
 from moniqua.transport.switchboard import Switchboard
 from moniqua.v1 import control_pb2 as pb
 from moniqua.v1.peer_pb2 import Answer, Call
@@ -25,6 +26,9 @@ log = logging.getLogger(__name__)
 
 # A command waits for the slowest node for this long a node, within these bounds in seconds.
 _ANSWER_SECONDS, _SHORTEST_WAIT, _LONGEST_WAIT = 0.1, 3.0, 8.0
+# A file to score gets these seconds, and as long as it takes at this many bytes a second.
+_SCORING_SECONDS, _SLOWEST_RATE = 600.0, 2000
+_LOOK_SECONDS = 0.25  # A command looks this often for nodes that have died while it waits.
 _REPEAT_SECONDS = 60.0  # A warning is logged again only if it has been gone for this long.
 
 
@@ -43,8 +47,9 @@ class Session:
         self.snapshot = parts.gossip.snapshot  # This is the latest one that the loop has seen.
         parts.autosave.observe(self.snapshot)
         self._logged: dict[Problem, float] = {}
-        self._answers: dict[int, asyncio.Queue[pb.NodeStatus]] = {}
-        self._averages, self._exporting = asyncio.Queue[Floats | None](), asyncio.Lock()
+        self._answers: dict[int, asyncio.Queue[Answer]] = {}
+        self._files = asyncio.Queue[Called]()
+        self._averages, self._exporting = asyncio.Queue[Averaged](), asyncio.Lock()
         self._restore_wanted = asyncio.Event()
 
     async def run(self) -> None:
@@ -57,7 +62,13 @@ class Session:
             training.start()
         try:
             await first_of(
-                asyncio.wait([ended]), parts.autosave.run(gossip), parts.scorer.run(gossip), self._restore()
+                asyncio.wait([ended]),
+                parts.autosave.run(gossip),
+                parts.autosave.keep_record(gossip),
+                parts.scorer.run(gossip),
+                parts.scorer.serve(gossip),
+                self._score_files(),
+                self._restore(),
             )
         finally:
             if training:
@@ -71,42 +82,78 @@ class Session:
                 await ended
                 log.info("stopped at step %d of %d", self.snapshot.fleet_steps, self.snapshot.total)
 
-    def status(self) -> pb.NodeStatus:
-        return reporting.describe(self.parts, self.board, self.snapshot)
+    def status(self, asked: bool) -> pb.NodeStatus:
+        return reporting.describe(self.parts, self.board, self.snapshot, asked)
+
+    async def command(self, work: Callable[[Gossip, float], object]) -> None:
+        """It returns once the command is on disk, so that a power cut cannot take it back."""
+        await self.gossip.ask(work)
+        await self.parts.autosave.save_record(self.gossip)
 
     async def call_everyone(self, action: pb.Action.ValueType) -> list[pb.NodeStatus]:
         """The statuses of all nodes that answer in time, with this one's first."""
-        call, expected = Call(id=SystemRandom().getrandbits(64), action=action), self.snapshot.alive_ids
-        queue = self._answers[call.id] = asyncio.Queue()
-        try:
-            self.gossip.post(lambda core, now: core.call(call, now))
-            answers = [await queue.get()]
-            missing = set(expected) - {answers[0].id}
-            with suppress(TimeoutError):
-                async with asyncio.timeout(
-                    min(max(_ANSWER_SECONDS * len(expected), _SHORTEST_WAIT), _LONGEST_WAIT)
-                ):
-                    while missing:
-                        answers.append(await queue.get())
-                        missing.discard(answers[-1].id)
-        finally:
-            del self._answers[call.id]
-        if missing:
-            text = f"{len(missing)} more nodes did not answer in time. Try again."
-            reporting.warn(answers[0], [Problem(Code.UNANSWERED, text)])
-        return [answers[0], *sorted(answers[1:], key=lambda status: (status.name, status.address))]
+        seconds = min(max(_ANSWER_SECONDS * len(self.snapshot.alive_ids), _SHORTEST_WAIT), _LONGEST_WAIT)
+        answers, silent = await self._gather(action, b"", seconds)
+        statuses = [answer.status for answer in answers]
+        statuses.sort(key=lambda status: (status.id != self.snapshot.id, status.name, status.address))
+        reporting.list_members(statuses[0], self.snapshot)
+        if silent:
+            lasting = action in (pb.PAUSE, pb.RESUME)
+            fix = "They will obey as soon as they are in reach." if lasting else "Try again."
+            text = f"{len(silent)} more nodes did not answer in time. {fix}"
+            reporting.warn(statuses[0], [Problem(Code.UNANSWERED, text)])
+        return statuses
+
+    async def evaluate(self, file: bytes) -> pb.Evaluation:
+        await in_thread(lambda: parse_model(file, "The file"))
+        answers, _ = await self._gather(pb.EVALUATE, file, _SCORING_SECONDS + len(file) / _SLOWEST_RATE)
+        return reporting.evaluation(answers, self.snapshot, self.parts.job.settings.data.classes)
 
     async def export(self, own: bool) -> bytes:
         async with self._exporting:  # Each export takes a few copies of the model.
-            weights = await asyncio.shield(self._average(own))
-            if weights is None:
+            result = await asyncio.shield(self._average(own))
+            if (weights := result.weights) is None:
                 raise MoniquaError("This node has failed and reaches no other. Ask another, or give --own.")
-            model, layout = self.parts.job.model, self.parts.layout
-            return await in_thread(lambda: with_weights(model, layout, weights).SerializeToString())
+            return await in_thread(
+                lambda: export_model(self.parts.job, self.parts.layout, weights, result.judged)
+            )
 
-    async def _average(self, own: bool) -> Floats | None:
+    async def _gather(
+        self, action: pb.Action.ValueType, file: bytes, seconds: float
+    ) -> tuple[list[Answer], set[int]]:
+        """Returns the answers, this node's among them, and the living nodes that gave none."""
+        call = Call(id=SystemRandom().getrandbits(64), action=action, size=len(file))
+        answers, silent, deadline = list[Answer](), set(self.snapshot.alive_ids), time.monotonic() + seconds
+        queue = self._answers[call.id] = asyncio.Queue()
+        try:
+            self.gossip.post(lambda core, now: core.call(call, now, file=file))
+            while silent and (time.monotonic() < deadline or not answers):
+                with suppress(TimeoutError):
+                    answers.append(await asyncio.wait_for(queue.get(), _LOOK_SECONDS))
+                    silent.discard(answers[-1].status.id)
+                silent &= self.snapshot.alive_ids
+        finally:
+            del self._answers[call.id]
+        if action in (pb.PAUSE, pb.RESUME):
+            await self.parts.autosave.save_record(self.gossip)
+        return answers, silent
+
+    async def _average(self, own: bool) -> Averaged:
         await self.gossip.ask(lambda core, _: core.average(own))
         return await self._averages.get()
+
+    async def _score_files(self) -> None:
+        while True:
+            await self._score_file(await self._files.get())
+
+    async def _score_file(self, called: Called) -> None:
+        own = self._on_call(pb.EVALUATE)
+        answer = Answer(id=called.call.id, status=pb.NodeStatus(id=own.id, name=own.name))
+        try:
+            answer.sums.CopyFrom(await self.parts.scorer.score_file(called.file))
+        except MoniquaError as error:
+            reporting.warn(answer.status, [error.problem])
+        self._answer(answer)
 
     async def _restore(self) -> None:
         while True:
@@ -121,13 +168,17 @@ class Session:
                     self._observe(output)
                 case Restore():
                     self._restore_wanted.set()
+                case Score(model):
+                    self.parts.scorer.ask(model)
+                case Called(call) if call.action == pb.EVALUATE:
+                    self._files.put_nowait(output)
                 case Called(call):
                     self._answer(Answer(id=call.id, status=self._on_call(call.action)))
                 case Answered(answer):
                     if answer.id in self._answers:
-                        self._answers[answer.id].put_nowait(answer.status)
-                case Averaged(weights):
-                    self._averages.put_nowait(weights)
+                        self._answers[answer.id].put_nowait(answer)
+                case Averaged():
+                    self._averages.put_nowait(output)
                 case _:
                     self.board.carry_out(output)
 
@@ -136,8 +187,8 @@ class Session:
 
     def _observe(self, snapshot: Snapshot) -> None:
         before, self.snapshot, now = self.snapshot, snapshot, time.monotonic()
-        if snapshot.phase.label != before.phase.label:
-            log.info("%s, at step %d of %d", snapshot.phase.label, snapshot.fleet_steps, snapshot.total)
+        if snapshot.state != before.state:
+            log.info("%s, at step %d of %d", snapshot.state, snapshot.fleet_steps, snapshot.total)
         self._logged = {warning: at for warning, at in self._logged.items() if now - at < _REPEAT_SECONDS}
         for warning in reporting.warnings(self.parts, snapshot):
             if warning not in self._logged:

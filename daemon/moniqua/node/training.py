@@ -9,7 +9,7 @@ import numpy as np
 
 from moniqua._util.arrays import Batch
 from moniqua._util.threads import lower_priority
-from moniqua.errors import Code, DataChangedError, MoniquaError, Problem
+from moniqua.errors import OUT_OF_MEMORY, Code, DataChangedError, MoniquaError, Problem
 from moniqua.gossip.core import Gossip
 from moniqua.gossip.steps import Permit, Stepper
 from moniqua.gossip.weights import Weights
@@ -61,6 +61,8 @@ class TrainingThread(threading.Thread):
             return
         except MoniquaError as error:
             text = str(error)
+        except MemoryError:
+            text = OUT_OF_MEMORY
         except Exception as error:
             log.exception("training stopped")
             text = f"Training stopped on {type(error).__name__}: {error}. The log has the details."
@@ -93,8 +95,8 @@ class TrainingThread(threading.Thread):
 
     def _read_again(self) -> None:
         self._data.read_again()
-        samples = len(self._data.train)
-        self._post(lambda gossip, _: gossip.data_changed(samples))
+        summary = self._data.summary
+        self._post(lambda gossip, _: gossip.data_changed(summary))
 
     def _step(self, batches: Iterator[Batch], permit: Permit) -> None:
         if rest := self._stepper.rest(permit):

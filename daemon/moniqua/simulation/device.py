@@ -1,26 +1,33 @@
 """One simulated device. It hosts the gossip core as `node/session.py` does, with memory for a disk."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import repeat
 from random import Random
 from typing import Protocol, Self
 
 from moniqua._util.addresses import DEFAULT_PORT, join_address
 from moniqua._util.arrays import Batch, Floats, Layout
+from moniqua.gossip.brief import Brief
 from moniqua.gossip.checkpoint import Checkpoint, Metadata
 from moniqua.gossip.core import Gossip
 from moniqua.gossip.membership.census import Schedule
 from moniqua.gossip.membership.greetings import Identity
-from moniqua.gossip.outputs import Answered, Averaged, Called, Restore
+from moniqua.gossip.outputs import Answered, Averaged, Called, Restore, Score
+from moniqua.gossip.record.record import DURABLE
+from moniqua.gossip.scoring import models
+from moniqua.gossip.scoring.models import Best
 from moniqua.gossip.settings import GossipSettings
 from moniqua.gossip.steps import Learner, Stepper
 from moniqua.gossip.weights import Weights
 from moniqua.simulation.learners import NO_BATCH
 from moniqua.simulation.network import Network
 from moniqua.training.optimizers import Optimizer
+from moniqua.v1 import record_pb2
 from moniqua.v1.control_pb2 import NodeStatus
 from moniqua.v1.peer_pb2 import Answer
+from moniqua.v1.record_pb2 import Entry, Sums
 
 _JITTER = 0.1  # Steps and ticks vary by this share of their length.
 
@@ -44,6 +51,11 @@ class Setup:
     batches: Iterator[Batch] = field(default_factory=lambda: repeat(NO_BATCH))
     peers: Sequence[str] = ()
     samples: int = 100
+    classes: Sequence[int] | None = None  # These count each class. By default all devices hold the same one.
+    expected_classes: Mapping[str, int] = field(default_factory=dict)
+    labels: int = 0  # This stands for the digest of the device's labels.
+    held_out: int = 0
+    score: Callable[[Floats], Sums] = lambda weights: Sums()
     step_seconds: float = 0.1
     tick_seconds: float | None = None  # None takes the core's own. Rarer ticks make large fleets quick.
     clock: float = 0  # The device's clock is this far ahead of the network's.
@@ -51,12 +63,14 @@ class Setup:
 
 
 class Device:
-    """Can be started, saved, frozen and killed. `checkpoint` and `id` last from one start to the next."""
+    """Can be started, saved, frozen and killed. Its id, record, checkpoint and best model outlast a kill."""
 
     def __init__(self, network: Network, name: str, setup: Setup, dial_only: bool = False) -> None:
         self.network, self.name, self.setup, self.dial_only = network, name, setup, dial_only
         self.id = network.rng.randrange(1, 1 << 64)
         self.checkpoint: Checkpoint | None = None
+        self.record: list[Entry] = []
+        self.best: Best | None = None
         self.up = self.frozen = False
         self.taken = self.rollbacks = 0  # These count over all its lives.
         self.answers: list[Answer] = []
@@ -71,18 +85,22 @@ class Device:
         setup, self.model = self.setup, self.setup.new_model()
         self._first = self.model.weights.copy()
         weights = Weights(self.model.layout, self.model.weights, self.model.optimizer)
-        self.gossip = Gossip(
-            Identity(setup.job, self.name, DEFAULT_PORT),
-            self.id,
-            weights,
-            settings=setup.settings,
-            total=setup.total,
+        rng, classes = Random(self.network.rng.getrandbits(64)), setup.classes
+        brief = Brief(setup.settings, setup.schedule, lambda *_: setup.total, classes=setup.expected_classes)
+        device = record_pb2.Device(
+            name=self.name,
             samples=setup.samples,
-            schedule=setup.schedule,
-            seed=0,
-            rng=Random(self.network.rng.getrandbits(64)),
+            held_out=setup.held_out,
+            classes=[setup.samples] if classes is None else classes,
+            labels=setup.labels,
+            process=rng.getrandbits(32),
         )
+        identity = Identity(setup.job, self.name, DEFAULT_PORT)
+        self.gossip = Gossip(identity, self.id, weights, brief, device, rng, self.record)
+        if self.best:
+            self.gossip.scoring.keeper.resume(self.best)
         self._stepper, self._stepping = Stepper(self.model, weights), False
+        self._stored = -1  # A daemon stores each change of the record at once.
         self._thawing: list[Callable[[], None]] = []
         if self.checkpoint:
             self.gossip.resume(self.checkpoint, self.now)
@@ -93,6 +111,7 @@ class Device:
         return self
 
     def save(self) -> None:
+        self.best = self.gossip.scoring.keeper.best
         if checkpoint := self.gossip.checkpoint(self.now):
             self.id, self.checkpoint = self.gossip.parts.census.id, checkpoint
 
@@ -121,6 +140,8 @@ class Device:
             match output:
                 case Restore():
                     self._later(0, self._restore)
+                case Score(model):
+                    self._later(self.setup.step_seconds, partial(self._score, model))
                 case Called(call):
                     status = NodeStatus(id=self.gossip.parts.census.id, name=self.name)
                     self.gossip.answer(Answer(id=call.id, status=status))
@@ -131,6 +152,8 @@ class Device:
                     self.averages.append(weights)
                 case _:
                     self.network.carry_out(self, output)
+        if self._stored != (revision := self.gossip.parts.record.revision(*DURABLE)):
+            self._stored, self.record = revision, list(self.gossip.parts.record.entries(DURABLE))
         if not self._stepping and self._stepper.may_step(permit := self.gossip.permit):
             self._stepping = True
             self._later(self._stepper.rest(permit), self._begin_step)
@@ -162,6 +185,10 @@ class Device:
         step = self._stepper.finish(self.gossip.permit, seconds)
         self._stepping, self.taken = False, self.taken + step.taken
         self.gossip.stepped(step, self.now)
+        self.advance()
+
+    def _score(self, model: models.Model) -> None:
+        self.gossip.scoring.scored(model, self.setup.score(model.values), self.setup.step_seconds / 20)
         self.advance()
 
     def _restore(self) -> None:

@@ -15,15 +15,16 @@ from moniqua._util.arrays import Array
 from moniqua._util.files import replacing
 from moniqua.errors import MoniquaError
 from moniqua.gossip.checkpoint import Checkpoint, Metadata
+from moniqua.gossip.membership.roster import upgraded
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has a roster without each node's last step.
 _OPTIMIZER = "optimizer."
 _SCRATCH = ".checkpoint-scratch"
 _DAMAGE = (OSError, SafetensorError, ValidationError, KeyError, ValueError, TypeError)
 
 
-def _digest(facts: str, arrays: dict[str, Array]) -> str:
-    digest = hashlib.sha256(f"{FORMAT} {facts}".encode())
+def _digest(version: int, facts: str, arrays: dict[str, Array]) -> str:
+    digest = hashlib.sha256(f"{version} {facts}".encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
         digest.update(array.data)
@@ -72,16 +73,9 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         arrays = {_OPTIMIZER + name: array for name, array in checkpoint.optimizer.items()}
         arrays |= {"weights": checkpoint.weights, "roster": np.frombuffer(checkpoint.roster, np.uint8)}
-        facts = checkpoint.metadata.model_dump_json()
-        metadata = {"format": str(FORMAT), "facts": facts, "sha256": _digest(facts, arrays)}
         files = self._files()
         path = self._folder / f"checkpoint-{self.next_number:09}.safetensors"
-        with replacing(path, 0o600) as draft, _scratch(self._folder / _SCRATCH) as scratch:
-            try:
-                save_file(arrays, scratch, metadata)
-            except SafetensorError as error:
-                raise OSError(0, str(error).rpartition(": ")[2]) from None
-            scratch.replace(draft)
+        write_checked(path, checkpoint.metadata.model_dump_json(), arrays)
         for old in files:
             if old != self._good:
                 with suppress(OSError):
@@ -100,22 +94,41 @@ def _scratch(folder: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _read(path: Path) -> Checkpoint | None:
+def write_checked(path: Path, facts: str, arrays: dict[str, Array]) -> None:
+    metadata = {"format": str(FORMAT), "facts": facts, "sha256": _digest(FORMAT, facts, arrays)}
+    with replacing(path, 0o600) as draft, _scratch(path.with_name(_SCRATCH)) as scratch:
+        try:
+            save_file(arrays, scratch, metadata)
+        except SafetensorError as error:
+            raise OSError(0, str(error).rpartition(": ")[2]) from None
+        scratch.replace(draft)
+
+
+def read_checked(path: Path) -> tuple[int, str, dict[str, Array]] | None:
+    """The file's format, facts and arrays, or None if it is missing or damaged."""
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         # The sum covers the format, so a flipped digit there is not taken for a newer release.
-        if metadata.get("sha256") != _digest(metadata.get("facts", ""), arrays):
-            if int(metadata["format"]) > FORMAT:
-                raise MoniquaError(f"A newer release of Moniqua wrote {path}. Upgrade this one.")
-            return None
-        facts = Metadata.model_validate_json(metadata["facts"])
+        for version in range(FORMAT, 0, -1):
+            if metadata.get("sha256") == _digest(version, metadata.get("facts", ""), arrays):
+                return version, metadata["facts"], arrays
+        if int(metadata["format"]) > FORMAT:
+            raise MoniquaError(f"A newer release of Moniqua wrote {path}. Upgrade this one.")
     except PermissionError:
         raise MoniquaError(f"Cannot read {path}. Run as the daemon's user.") from None
     except _DAMAGE:
+        pass
+    return None
+
+
+def _read(path: Path) -> Checkpoint | None:
+    if not (found := read_checked(path)):
         return None
+    version, facts, arrays = found
     weights, roster = arrays.pop("weights"), arrays.pop("roster").tobytes()
+    optimizer = {name.removeprefix(_OPTIMIZER): array for name, array in arrays.items()}
     return Checkpoint(
-        weights, {name.removeprefix(_OPTIMIZER): a for name, a in arrays.items()}, roster, facts
+        weights, optimizer, upgraded(roster) if version == 1 else roster, Metadata.model_validate_json(facts)
     )

@@ -1,4 +1,4 @@
-"""A daemon's state folder: its id, job, token, address, checkpoints and history."""
+"""A daemon's state folder: its id, job, token, address, record, checkpoints, best model and history."""
 
 import json
 import os
@@ -26,6 +26,8 @@ class StateFolder:
         self.job = self.path / "job"
         self.token = self.path / "token"
         self.history = self.path / "history.csv"
+        self.record = self.path / "record"
+        self.best = self.path / "best.safetensors"
         self._address = self.path / "address"
         self._node = self.path / "node.json"
         self._lock = self.path / "lock"
@@ -110,3 +112,17 @@ class StateFolder:
 
     def set_node_id(self, node: int) -> None:
         write_atomically(self._node, json.dumps({"format": FORMAT, "id": f"{node:016x}"}).encode())
+
+
+def require_not_a_jobs_model(path: Path) -> None:
+    """A job's first weights are part of its identity, so an export over them would orphan its fleet."""
+    real = Path(os.path.realpath(path))
+    if real.name.lower() in ("model.onnx", "job.toml", "token") and real.exists() and _holds_job(real.parent):
+        raise MoniquaError(
+            f"{path} belongs to a job, and every device needs it as it is. Export to another file."
+        )
+
+
+def _holds_job(folder: Path) -> bool:
+    """`moniqua local` leaves a job.toml beside its result, and keeps the job itself in a folder below."""
+    return (folder / "job.toml").exists() and not (folder / "job" / "job.toml").exists()

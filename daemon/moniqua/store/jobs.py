@@ -3,10 +3,14 @@
 from pathlib import Path
 
 from moniqua.errors import MoniquaError
+from moniqua.gossip.scoring.verdict import about_model
+from moniqua.job.exporting import export_model
 from moniqua.job.job import SETTINGS_FILE, Job
 from moniqua.store.checkpoints import Checkpoints
 from moniqua.store.folder import StateFolder
-from moniqua.training.weights import read_weights, with_weights
+from moniqua.store.records import load_best, load_record
+from moniqua.training.weights import read_weights
+from moniqua.v1.record_pb2 import Entry
 
 
 def stored_job(state: StateFolder) -> Job | None:
@@ -47,20 +51,34 @@ def keep_job(state: StateFolder, job: Job) -> None:
         job.save(state.job)
 
 
-def export_stored(path: Path | str) -> tuple[bytes, list[str]]:
-    """The ONNX file of a stopped daemon's last checkpoint, and any warnings about it."""
+def export_stored(path: Path | str, own: bool = False) -> tuple[bytes, list[str]]:
+    """The ONNX file of a stopped daemon's best model, or else of its last checkpoint, and any warnings."""
     state = StateFolder(path)
     job, checkpoints = stored_job(state), Checkpoints(state.path)
     checkpoint = checkpoints.load(job.identity) if job else None
-    if not job or not checkpoint:
+    best = load_best(state, job.identity) if job and not (own and checkpoint) else None
+    weights = best.model.values if best else checkpoint.weights if checkpoint else None
+    if not job or weights is None:
         lacks = "only corrupt checkpoints" if checkpoints.damaged else "no checkpoint"
         raise MoniquaError(
             f"The daemon of {state.path} is not running, and the folder holds {lacks}. Check --state."
         )
-    warnings = [f"The checkpoint {name} is corrupt; exported an earlier one." for name in checkpoints.damaged]
-    if not checkpoint.metadata.finished:
-        warnings.append("The job was not done, so this is the model as one node last saved it.")
-    elif checkpoint.metadata.finished_alone:
+    stored, finished = load_record(state, job.identity), bool(checkpoint and checkpoint.metadata.finished)
+    latest = (entry.model for entry in (stored.entries if stored else ()) if entry.kind == Entry.LATEST)
+    verdict = next(latest, None) if finished else None
+    damaged = (
+        []
+        if best
+        else [*checkpoints.damaged, *([state.best.name] if state.best.exists() and not own else [])]
+    )
+    warnings = [f"The checkpoint {name} is corrupt; exported another." for name in damaged]
+    if not finished:
+        which = "the fleet's best model so far" if best else "the model as one node last saved it"
+        warnings.append(f"The job was not done, so this is {which}.")
+    elif checkpoint and checkpoint.metadata.finished_alone:
         warnings.append("No peer was in reach at the end, so this model may not be the fleet's average.")
+    judged = best.entry.model if best else verdict
+    warnings += [verdict.failure] if verdict and verdict.failure else []
+    warnings += [problem.text for problem in about_model(judged)]
     layout, _ = read_weights(job.model, job.settings.training.freeze)
-    return with_weights(job.model, layout, checkpoint.weights).SerializeToString(), warnings
+    return export_model(job, layout, weights, judged), warnings

@@ -16,6 +16,7 @@ from grpc_reflection.v1alpha import reflection
 from moniqua._util.addresses import join_address, split_address
 from moniqua.errors import MoniquaError, UnreachableError
 from moniqua.gossip.link import Link
+from moniqua.gossip.scoring.files import MAX_FILE_BYTES
 from moniqua.transport import channels
 from moniqua.transport.pacer import Pacer
 from moniqua.transport.switchboard import MAX_STREAMS, Switchboard
@@ -39,11 +40,16 @@ class Daemon(Protocol):
     async def history(self) -> pb.HistoryReply: ...
     def join(self, peers: list[str]) -> None: ...
     async def extend(self, steps: int) -> None: ...
+    async def forget(self, name: str) -> None: ...
+    async def finish(self) -> None: ...
+    async def evaluate(self, file: bytes) -> pb.Evaluation: ...
 
 
 def _handler(method: MethodDescriptor, work: Work) -> Any:
     """Serve one RPC, with the message types and the kind of streaming that its .proto file gives it."""
-    if method.client_streaming:  # Link carries raw bytes, which the switchboard counts and parses
+    if (
+        method.client_streaming and method.server_streaming
+    ):  # Link carries raw bytes, which the switchboard counts and parses
         return grpc.stream_stream_rpc_method_handler(work)
 
     async def handle(message: Any, context: Context) -> Any:
@@ -52,7 +58,8 @@ def _handler(method: MethodDescriptor, work: Work) -> Any:
         except MoniquaError as error:
             await context.abort(channels.REFUSED, str(error))
 
-    kind = unary_stream_rpc_method_handler if method.server_streaming else unary_unary_rpc_method_handler
+    kind: Any = unary_stream_rpc_method_handler if method.server_streaming else unary_unary_rpc_method_handler
+    kind = grpc.stream_unary_rpc_method_handler if method.client_streaming else kind
     request, reply = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
     return kind(handle, request.FromString, reply.SerializeToString)
 
@@ -77,6 +84,22 @@ def _methods(daemon: Daemon, pacer: Pacer) -> dict[str, Work]:
         await daemon.extend(request.steps)
         return pb.StatusReply(nodes=await daemon.call(pb.REPORT, False))
 
+    async def forget(request: pb.ForgetRequest, _: Context) -> pb.StatusReply:
+        await daemon.forget(request.name)
+        return pb.StatusReply(nodes=await daemon.call(pb.REPORT, False))
+
+    async def finish(_: pb.FinishRequest, __: Context) -> pb.StatusReply:
+        await daemon.finish()
+        return pb.StatusReply(nodes=await daemon.call(pb.REPORT, False))
+
+    async def evaluate(chunks: AsyncIterator[pb.Chunk], _: Context) -> pb.Evaluation:
+        file = bytearray()
+        async for chunk in chunks:
+            file += chunk.data
+            if len(file) > MAX_FILE_BYTES:
+                raise MoniquaError("The file is over 2 GB, the most that one ONNX file holds.")
+        return await daemon.evaluate(bytes(file))
+
     async def export(request: pb.ExportRequest, context: Context) -> None:
         await _stream(await daemon.export(request.own), context, channels.CHUNK_BYTES, Pacer(None))
 
@@ -96,9 +119,9 @@ def _methods(daemon: Daemon, pacer: Pacer) -> dict[str, Work]:
         "Stop": partial(act, pb.STOP),
         "Join": join,
         "Extend": extend,
-        "Forget": extend,
-        "Finish": extend,
-        "Evaluate": link,
+        "Forget": forget,
+        "Finish": finish,
+        "Evaluate": evaluate,
         "History": lambda *_: daemon.history(),
         "Export": export,
         "Link": link,

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from moniqua.v1 import control_pb2 as _control_pb2
+from moniqua.v1 import record_pb2 as _record_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -54,6 +55,8 @@ class Frame(_message.Message):
     PLAN_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
     SEAL_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    PIECE_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """the sender's own count"""
     @_builtins.property
@@ -84,6 +87,10 @@ class Frame(_message.Message):
     def share(self) -> Global___Share: ...
     @_builtins.property
     def seal(self) -> Global___Seal: ...
+    @_builtins.property
+    def entries(self) -> _record_pb2.Entries: ...
+    @_builtins.property
+    def piece(self) -> Global___Piece: ...
     def __init__(
         self,
         *,
@@ -102,12 +109,14 @@ class Frame(_message.Message):
         plan: Global___Plan | None = ...,
         share: Global___Share | None = ...,
         seal: Global___Seal | None = ...,
+        entries: _record_pb2.Entries | None = ...,
+        piece: Global___Piece | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "beat", b"beat", "body", b"body", "bye", b"bye", "call", b"call", "hello", b"hello", "invite", b"invite", "news", b"news", "plan", b"plan", "ready", b"ready", "refusal", b"refusal", "report", b"report", "seal", b"seal", "share", b"share", "turn", b"turn"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "beat", b"beat", "body", b"body", "bye", b"bye", "call", b"call", "entries", b"entries", "hello", b"hello", "invite", b"invite", "news", b"news", "piece", b"piece", "plan", b"plan", "ready", b"ready", "refusal", b"refusal", "report", b"report", "seal", b"seal", "share", b"share", "turn", b"turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "beat", b"beat", "body", b"body", "bye", b"bye", "call", b"call", "hello", b"hello", "invite", b"invite", "news", b"news", "plan", b"plan", "ready", b"ready", "refusal", b"refusal", "report", b"report", "seal", b"seal", "share", b"share", "steps", b"steps", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "beat", b"beat", "body", b"body", "bye", b"bye", "call", b"call", "entries", b"entries", "hello", b"hello", "invite", b"invite", "news", b"news", "piece", b"piece", "plan", b"plan", "ready", b"ready", "refusal", b"refusal", "report", b"report", "seal", b"seal", "share", b"share", "steps", b"steps", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "bye", "beat", "news", "turn", "refusal", "call", "answer", "ready", "invite", "report", "plan", "share", "seal"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["hello", "bye", "beat", "news", "turn", "refusal", "call", "answer", "ready", "invite", "report", "plan", "share", "seal", "entries", "piece"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -128,6 +137,9 @@ class Hello(_message.Message):
     ADVERTISE_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
     NEWS_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    COMMANDS_FIELD_NUMBER: _builtins.int
+    RECORD_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """of this protocol"""
     job: _builtins.str
@@ -142,8 +154,16 @@ class Hello(_message.Message):
     advertise: _builtins.str
     """empty: the address that the link comes from, at `port`"""
     port: _builtins.int
+    total: _builtins.int
+    """the job's steps"""
+    record: _builtins.int
+    """a digest of the whole record"""
     @_builtins.property
     def news(self) -> Global___News: ...
+    @_builtins.property
+    def commands(self) -> _containers.RepeatedCompositeFieldContainer[_record_pb2.Entry]:
+        """the record's entries on the job's length and its pause"""
+
     def __init__(
         self,
         *,
@@ -156,10 +176,13 @@ class Hello(_message.Message):
         advertise: _builtins.str = ...,
         port: _builtins.int = ...,
         news: Global___News | None = ...,
+        total: _builtins.int = ...,
+        commands: _abc.Iterable[_record_pb2.Entry] | None = ...,
+        record: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertise", b"advertise", "id", b"id", "job", b"job", "life", b"life", "name", b"name", "news", b"news", "nonce", b"nonce", "port", b"port", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertise", b"advertise", "commands", b"commands", "id", b"id", "job", b"job", "life", b"life", "name", b"name", "news", b"news", "nonce", b"nonce", "port", b"port", "record", b"record", "total", b"total", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -230,27 +253,19 @@ class News(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ROSTER_FIELD_NUMBER: _builtins.int
-    TOTAL_FIELD_NUMBER: _builtins.int
-    START_FIELD_NUMBER: _builtins.int
     CONTACTS_FIELD_NUMBER: _builtins.int
     roster: _builtins.bytes
-    total: _builtins.int
-    """the job's steps"""
-    start: _builtins.int
-    """fleet steps when the job was last extended"""
     @_builtins.property
     def contacts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Contact]: ...
     def __init__(
         self,
         *,
         roster: _builtins.bytes = ...,
-        total: _builtins.int = ...,
-        start: _builtins.int = ...,
         contacts: _abc.Iterable[Global___Contact] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["contacts", b"contacts", "roster", b"roster", "start", b"start", "total", b"total"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contacts", b"contacts", "roster", b"roster"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -320,6 +335,7 @@ class Terms(_message.Message):
     NEGLIGIBLE_FIELD_NUMBER: _builtins.int
     BASIS_FIELD_NUMBER: _builtins.int
     MEASURED_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     kind: Global___Terms.Kind.ValueType
     bits: _builtins.int
     """32 for float32; in EXACT, a block that needs more goes as float32"""
@@ -331,6 +347,8 @@ class Terms(_message.Message):
     """the pass whose bases this one starts from, or 0"""
     measured: _builtins.bool
     """use the rotated and measured codec, whatever the job's settings"""
+    model: _builtins.bytes
+    """in EXACT: the digest of a kept model to copy, in place of the live weights"""
     def __init__(
         self,
         *,
@@ -341,10 +359,11 @@ class Terms(_message.Message):
         negligible: _builtins.float = ...,
         basis: _builtins.int = ...,
         measured: _builtins.bool = ...,
+        model: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["basis", b"basis", "bits", b"bits", "kind", b"kind", "measured", b"measured", "negligible", b"negligible", "rank", b"rank", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["basis", b"basis", "bits", b"bits", "kind", b"kind", "measured", b"measured", "model", b"model", "negligible", b"negligible", "rank", b"rank", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -614,6 +633,7 @@ class Plan(_message.Message):
     OVER_FIELD_NUMBER: _builtins.int
     IN_PAIRS_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
+    RESTING_FIELD_NUMBER: _builtins.int
     parents: _builtins.bytes
     """for each tree and member, the parent's place in `members` as a u16; a root's own"""
     samples: _builtins.int
@@ -642,6 +662,10 @@ class Plan(_message.Message):
     def outcome(self) -> Global___Outcome:
         """if some member may lack it"""
 
+    @_builtins.property
+    def resting(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """members that are paused or have no data"""
+
     def __init__(
         self,
         *,
@@ -656,10 +680,11 @@ class Plan(_message.Message):
         over: _builtins.bool = ...,
         in_pairs: _builtins.bool = ...,
         outcome: Global___Outcome | None = ...,
+        resting: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "outcome", b"outcome", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "group", b"group", "in_pairs", b"in_pairs", "members", b"members", "outcome", b"outcome", "over", b"over", "parents", b"parents", "reference", b"reference", "samples", b"samples", "terms", b"terms", "trainers", b"trainers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "group", b"group", "in_pairs", b"in_pairs", "members", b"members", "outcome", b"outcome", "over", b"over", "parents", b"parents", "reference", b"reference", "resting", b"resting", "samples", b"samples", "terms", b"terms", "trainers", b"trainers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -785,6 +810,7 @@ class Tally(_message.Message):
     SKEW_FIELD_NUMBER: _builtins.int
     UNMEASURED_FIELD_NUMBER: _builtins.int
     SKETCH_FIELD_NUMBER: _builtins.int
+    LATE_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """since their last contributions"""
     timed: _builtins.int
@@ -798,6 +824,10 @@ class Tally(_message.Message):
     """some member with data does not know its skew yet"""
     sketch: _builtins.bytes
     """of the reference's weights, in some passes"""
+    @_builtins.property
+    def late(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """members that owe a step, up to a limit"""
+
     def __init__(
         self,
         *,
@@ -808,10 +838,11 @@ class Tally(_message.Message):
         skew: _builtins.float = ...,
         unmeasured: _builtins.bool = ...,
         sketch: _builtins.bytes = ...,
+        late: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["log_seconds", b"log_seconds", "sketch", b"sketch", "skew", b"skew", "slowest_seconds", b"slowest_seconds", "steps", b"steps", "timed", b"timed", "unmeasured", b"unmeasured"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["late", b"late", "log_seconds", b"log_seconds", "sketch", b"sketch", "skew", b"skew", "slowest_seconds", b"slowest_seconds", "steps", b"steps", "timed", b"timed", "unmeasured", b"unmeasured"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -826,12 +857,15 @@ class Decision(_message.Message):
     CLOCK_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
     TERMS_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
     rate: _builtins.float
     """the learning rate for this pass's mean"""
     clock: _builtins.int
     """after this pass"""
     last: _builtins.bool
     """of the job"""
+    score: _builtins.bool
+    """the weights after this pass are to be scored"""
     @_builtins.property
     def tally(self) -> Global___Tally:
         """of the whole group"""
@@ -848,10 +882,11 @@ class Decision(_message.Message):
         clock: _builtins.int = ...,
         last: _builtins.bool = ...,
         terms: Global___PassTerms | None = ...,
+        score: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tally", b"tally", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "last", b"last", "rate", b"rate", "tally", b"tally", "terms", b"terms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "last", b"last", "rate", b"rate", "score", b"score", "tally", b"tally", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -936,21 +971,52 @@ class Call(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     ACTION_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     action: _control_pb2.Action.ValueType
+    size: _builtins.int
+    """in EVALUATE: the file's bytes"""
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         action: _control_pb2.Action.ValueType = ...,
+        size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "id", b"id", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
+
+@_typing.final
+class Piece(_message.Message):
+    """A part of a call's file. Without data, it asks for that part."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    call: _builtins.int
+    offset: _builtins.int
+    data: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        call: _builtins.int = ...,
+        offset: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "data", b"data", "offset", b"offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Piece: _TypeAlias = Piece  # noqa: Y015
 
 @_typing.final
 class Answer(_message.Message):
@@ -958,18 +1024,24 @@ class Answer(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    SUMS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     @_builtins.property
-    def status(self) -> _control_pb2.NodeStatus: ...
+    def status(self) -> _control_pb2.NodeStatus:
+        """in answer to EVALUATE, only the id, the name and why there is no score"""
+
+    @_builtins.property
+    def sums(self) -> _record_pb2.Sums: ...
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         status: _control_pb2.NodeStatus | None = ...,
+        sums: _record_pb2.Sums | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status", "sums", b"sums"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "status", b"status", "sums", b"sums"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

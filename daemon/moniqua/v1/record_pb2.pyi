@@ -288,6 +288,7 @@ class Sums(_message.Message):
     RIVAL_COUNTS_FIELD_NUMBER: _builtins.int
     SPREAD_FIELD_NUMBER: _builtins.int
     MEANS_FIELD_NUMBER: _builtins.int
+    LOSS_BINS_FIELD_NUMBER: _builtins.int
     samples: _builtins.int
     loss: _builtins.float
     error: _builtins.float
@@ -320,6 +321,10 @@ class Sums(_message.Message):
     def means(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """of the first outputs, in the units of the loss"""
 
+    @_builtins.property
+    def loss_bins(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """a histogram of the samples' losses; see `sums.py`"""
+
     def __init__(
         self,
         *,
@@ -336,10 +341,11 @@ class Sums(_message.Message):
         rival_counts: _abc.Iterable[_builtins.int] | None = ...,
         spread: _builtins.float = ...,
         means: _abc.Iterable[_builtins.float] | None = ...,
+        loss_bins: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "classes", b"classes", "error", b"error", "guesses", b"guesses", "hits", b"hits", "loss", b"loss", "means", b"means", "right", b"right", "rival_counts", b"rival_counts", "rivals", b"rivals", "samples", b"samples", "spread", b"spread", "totals", b"totals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "classes", b"classes", "error", b"error", "guesses", b"guesses", "hits", b"hits", "loss", b"loss", "loss_bins", b"loss_bins", "means", b"means", "right", b"right", "rival_counts", b"rival_counts", "rivals", b"rivals", "samples", b"samples", "spread", b"spread", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -368,6 +374,7 @@ class Judged(_message.Message):
     origin: _builtins.int
     """in mid-run, the node that offered it"""
     approximate: _builtins.bool
+    """in CANDIDATE: each member took its own copy; otherwise, some score is of such a copy"""
     failure_code: _builtins.str
     """why the job has failed, if it has"""
     failure: _builtins.str

@@ -15,6 +15,9 @@ from moniqua.gossip.snapshot import UsualExchange
 from moniqua.gossip.weights import Weights
 from moniqua.v1.peer_pb2 import Frame, PassTerms, Refusal, Terms, Turn
 
+# Given a kept model's digest, it returns the values and their lattice's step, or None.
+Lender = Callable[[bytes], tuple[Floats, float] | None]
+
 MIXING = Terms.PASS, Terms.SWEEP
 MAX_MIXING = 2
 _MAX_COPIES = 4  # A node serves this many at once, since each holds a window's buffers.
@@ -41,6 +44,7 @@ class Broker:
         self._partners = WeakKeyDictionary[Link, Partner]()  # Status still shows those of lost links.
         self._running: dict[Exchange, Link] = {}
         self._lead = 0.0
+        self._lend: Lender = lambda digest: None
         self.completed = self.values = self.mismatches = 0
         self.latest: UsualExchange | None = None
 
@@ -49,6 +53,9 @@ class Broker:
 
     def running(self, *kinds: int, link: Link | None = None) -> list[Exchange]:
         return [e for e, on in self._running.items() if e.kind in kinds and link in (None, on)]
+
+    def serve_models(self, lend: Lender) -> None:
+        self._lend = lend
 
     def aim_ahead(self, lead: float) -> None:
         """Make passes compare the weights plus `lead` times the momentum, where they soon will be."""
@@ -72,6 +79,14 @@ class Broker:
         """Move `target`, or else the live weights, by `share` of the way to a neighbour's, which stay put."""
         bits = FLOAT32_BITS if self._settings.codec == "float32" else 8
         return self.open(link, self.terms(link, Terms.COPY, bits, measured=True), now, share, target)
+
+    def copy_exactly(
+        self, link: Link, bits: int, now: float, model: bytes = b"", target: Floats | None = None
+    ) -> Exchange:
+        """Give the live weights a neighbour's very bits, or `target` those of a `model` that it keeps."""
+        terms = self.terms(link, Terms.EXACT, 8)
+        terms.bits, terms.model = bits, model
+        return self.open(link, terms, now, share=1, target=target)
 
     def join(self, link: Link, terms: Terms, seed: int, share: float, sink: Array, now: float) -> Exchange:
         """Take this end's part in an exchange that both ends know of. Its moves are added to `sink`."""
@@ -148,11 +163,12 @@ class Broker:
         now: float,
         target: Floats | None = None,
         sink: Array | None = None,
+        step: float | None = None,
     ) -> Exchange:
         partner = self.partner(link)
         bases = dict(partner.bases) if terms.basis else {}
         scheme = self._settings.scheme
-        transfer = Transfer(self._weights, terms, seed, share, target, sink, bases, scheme, self._lead)
+        transfer = Transfer(self._weights, terms, seed, share, target, sink, bases, scheme, self._lead, step)
         exchange = partner.running[seed] = Exchange(transfer, opened=share > 0, now=now)
         self._running[exchange] = link
         for turn in exchange.open() if exchange.opened else ():
@@ -170,10 +186,13 @@ class Broker:
                     self._end(link, crossed, now)
             rivals = self.running(terms.kind, link=link if terms.kind == Terms.PASS else None)
             room = link.mixes and not rivals and len(self.running(*MIXING)) < MAX_MIXING
-        if not (willing and room):
+        kept = self._lend(terms.model) if terms.kind == Terms.EXACT else None
+        if not (willing and room) or (terms.model and not kept):
             link.send(Frame(refusal=Refusal(seed=turn.seed, reason=Refusal.BUSY)))
         elif terms.basis not in (0, self.partner(link).basis):
             link.send(Frame(refusal=Refusal(seed=turn.seed, reason=Refusal.UNKNOWN_BASIS)))
+        elif kept:
+            self._begin(link, terms, turn.seed, 0, now, kept[0], step=kept[1])
         else:
             self._begin(link, terms, turn.seed, 0 if terms.kind in ONE_WAY else -0.5, now)
 

@@ -30,6 +30,9 @@ LANES = 2
 FLOAT32_BITS = 32
 MIN_WINDOW, MAX_WINDOW = 1 << 12, 1 << 17  # These count values. The larger is 512 KiB as float32.
 MIN_PASS_WINDOW = 1 << 15  # Each further group of tensors costs a pass two more round trips.
+# The first exact copy sends codes. If a value wraps, the second sends the blocks that differ as float32, and
+# any later one sends every block so.
+EXACT_BITS_BY_TRY = 8, 1, 0
 _EXACT_WINDOW = 1 << 13  # As float32, this takes 4 s on the slowest link that a node accepts.
 _FINAL_STEP = 0.03  # A finished model's step is this share of the distance that training moved a weight.
 _SMALL_MODEL = 1 << 16  # A model of up to this many values is not rounded, because float32 is cheap enough.
@@ -48,6 +51,7 @@ class Transfer:
     bases: Bases = field(default_factory=dict)  # The last pass with this neighbour left these.
     scheme: Scheme = field(default_factory=Scheme)
     lead: float = 0  # A pass compares the weights plus this many times the momentum.
+    lattice_step: float | None = None  # In an exact copy, `target` lies on a lattice with this step.
     values: int = 0  # So many have been exchanged.
     moves: int = 0
     removed: float = 0.0  # This is the squared gap that the moves have closed.
@@ -86,24 +90,27 @@ def _sweep(transfer: Transfer, lane: int) -> Rounds:
 
 
 def _exact_copy(transfer: Transfer, lane: int) -> Rounds:
-    weights = transfer.weights
-    for start, end, pieces, lattice in _lattices(weights)[lane::LANES]:
+    weights, target = transfer.weights, transfer.target
+    own, step = weights.values if target is None else target, transfer.lattice_step or lattice_step(weights)
+    for start, end, pieces, lattice in _lattices(weights, step)[lane::LANES]:
         transfer.values += end - start
-        values = yield Round(
-            weights.values[start:end], cut(pieces), min(transfer.terms.bits, 8), lattice=lattice
-        )
-        if transfer.share:
-            weights.check(
-                values - weights.values[start:end], statistics=max(end - max(start, weights.trained), 0)
-            )
-            with weights.editing() as live:
-                live[start:end] = values
-            transfer.moves += 1
+        values = yield Round(own[start:end], cut(pieces), min(transfer.terms.bits, 8), lattice=lattice)
+        if not transfer.share:
+            continue
+        if target is None:
+            weights.check(values - own[start:end], statistics=max(end - max(start, weights.trained), 0))
+        with weights.editing():
+            own[start:end] = values
+        transfer.moves += 1
 
 
-def _lattices(weights: Weights) -> list[tuple[int, int, tuple[Piece, ...], Lattice]]:
+def lattice_step(weights: Weights) -> float:
+    """The step of the lattice that these weights are rounded to when their job ends."""
+    return float(2.0 ** round(log2(min(1e30, _FINAL_STEP * weights.travelled / sqrt(weights.trained)))))
+
+
+def _lattices(weights: Weights, step: float) -> list[tuple[int, int, tuple[Piece, ...], Lattice]]:
     """The windows of an exact copy, each with the lattice that a finished model lies on."""
-    step = 2.0 ** round(log2(min(_FINAL_STEP * weights.travelled / sqrt(weights.trained), 1e30)))
     return [(*window, Lattice(derive(0, window[0]), step)) for window in weights.windows(_EXACT_WINDOW)]
 
 
@@ -112,7 +119,7 @@ def snap_weights(weights: Weights) -> None:
     if weights.values.size > _SMALL_MODEL:
         weights.measure()
         with weights.editing() as values:
-            for start, end, pieces, lattice in _lattices(weights):
+            for start, end, pieces, lattice in _lattices(weights, lattice_step(weights)):
                 snap(values[start:end], cut(pieces), lattice)
 
 

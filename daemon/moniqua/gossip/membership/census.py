@@ -9,6 +9,7 @@ import numpy as np
 from moniqua._util.arrays import Array
 from moniqua.gossip.membership.roster import Roster, hop_seconds, read_records
 from moniqua.gossip.phases import Phase
+from moniqua.gossip.record.record import Record
 from moniqua.gossip.settings import GossipSettings
 from moniqua.v1.peer_pb2 import News
 
@@ -20,17 +21,15 @@ _STEP_GAIN = 0.05  # Each step has this weight in the running mean of their time
 
 
 class Census:
-    """Owns the roster, this node's own count of steps, and the job's length.
+    """Owns the roster, and this node's own count of steps.
 
     The counts cover just the steps that went into the weights which the node now holds. So they are reset
     whenever the weights are replaced.
     """
 
-    def __init__(self, node: int, life: int, settings: GossipSettings, total: int, samples: int) -> None:
-        self.roster, self._settings = Roster(node, life), settings
+    def __init__(self, node: int, life: int, settings: GossipSettings, record: Record, samples: int) -> None:
+        self.roster, self._settings, self._record = Roster(node, life), settings, record
         self.lives = deque([life], maxlen=16)  # These are the latest lives of this process.
-        self.total = total
-        self.start = 0  # The fleet had taken this many steps when the job was last extended.
         self.samples = samples
         self.taken = 0  # This process has taken this many steps, whatever became of them.
         self.step_seconds = 0.0
@@ -38,7 +37,7 @@ class Census:
         self.alive_ids = {node}
         self.failed_ids: set[int] = set()
         self.trainers = 0  # So many living nodes have data, this one included.
-        self.others_stepping = 0  # So many other living nodes have data and are not paused.
+        self.stepping_ids = frozenset[int]()  # These other living nodes have data and are not paused.
         self.data_share = 1.0  # This node holds this share of the samples that are being trained on.
         self.least_phase = Phase.JOINING  # No other living node is in an earlier phase.
         self.gathered_at = inf  # `min_nodes` had met by this time.
@@ -48,6 +47,20 @@ class Census:
     @property
     def id(self) -> int:
         return self.roster.id
+
+    @property
+    def total(self) -> int:
+        return self._record.total
+
+    @property
+    def start(self) -> int:
+        """The fleet had taken this many steps when the job was last extended."""
+        return self._record.start
+
+    @property
+    def last_step(self) -> int:
+        """The fleet had taken this many steps when this node last took one."""
+        return self.roster.own_last
 
     @property
     def steps(self) -> int:
@@ -72,43 +85,42 @@ class Census:
         """A step is not `kept` if the weights were replaced before its report arrived."""
         self.taken += 1
         self._earlier_steps -= not kept
+        if kept:
+            self.roster.note_step(self.id, self.fleet_steps)
         self.step_seconds += max(_STEP_GAIN, 1 / self.taken) * (seconds - self.step_seconds)
 
     def count_samples(self, samples: int) -> None:
         self.samples = samples
 
     def count_steps(self, node: int, steps: int) -> None:
-        self.others_steps += self.roster.count(node, steps)
+        if new := self.roster.count(node, steps):
+            self.others_steps += new
+            self.roster.note_step(node, self.fleet_steps)
 
     def news(self, phase: Phase, now: float) -> News:
         self.roster.beat(self.steps, self.samples, phase)
-        return News(roster=self.roster.to_bytes(now), total=self.total, start=self.start)
+        return News(roster=self.roster.to_bytes(now))
 
-    def merge(self, records: Array, total: int, start: int, now: float) -> None:
+    def merge(self, records: Array, now: float) -> None:
         self.roster.merge(records, now)
         self._earlier_steps = max(self._earlier_steps, self.roster.own_steps - self.taken)
         self.others_steps = self.roster.others_steps
-        self.extend_to(total, start)
         if now > -inf:
             self.survey(now)
 
-    def extend_to(self, total: int, start: int) -> None:
-        if (total, start) > (self.total, self.start):
-            self.total, self.start, self.changed_at = total, start, self._now
-
-    def reset(self, roster: bytes, total: int, start: int, now: float = -inf) -> None:
+    def reset(self, roster: bytes, now: float = -inf) -> None:
         """Take the counts that came with new weights. A roster from disk has no `now`."""
         self.roster = self.roster.emptied()
         self._earlier_steps, self.others_steps = -self.taken, 0
         if roster:
-            self.merge(read_records(roster), total, start, now)
+            self.merge(read_records(roster), now)
 
     def renew(self, life: int, node: int | None = None) -> None:
         """Begin a new life, under a new id if one is given. The old id's steps stay counted."""
         if node is not None:
             earlier = self.news(Phase.JOINING, self._now).roster
             self.roster = Roster(node, life)
-            self.reset(earlier, self.total, self.start)
+            self.reset(earlier)
         self.roster.renew(life)
         self.lives.append(life)
 
@@ -131,8 +143,10 @@ class Census:
         self.failed_ids = set(alive["id"][alive["phase"] == Phase.FAILED].tolist())
         others = alive[(alive["id"] != np.uint64(self.id)) & (alive["phase"] != Phase.FAILED)]
         self.trainers = int(np.count_nonzero(others["samples"])) + bool(self.samples)
-        samples = others["samples"][others["phase"] != Phase.PAUSED]
-        self.others_stepping = int(np.count_nonzero(samples))
+        stepping = others[(others["phase"] != Phase.PAUSED) & (others["samples"] > 0)]
+        samples, stepping_ids = stepping["samples"], frozenset(stepping["id"].tolist())
+        if stepping_ids != self.stepping_ids:
+            self.stepping_ids = stepping_ids
         self.data_share = self.samples / (self.samples + int(samples.sum())) if self.samples else 1
         self.least_phase = Phase(others["phase"].min(initial=Phase.DONE))
         self.gathered_at = min(self.gathered_at, now) if self.trainers >= self._settings.min_nodes else inf

@@ -6,7 +6,7 @@ from moniqua._util.addresses import clean_address
 from moniqua._util.arrays import Array
 from moniqua.errors import Code, MoniquaError, PeerError
 from moniqua.gossip.membership.overlay import MAX_CONTACTS
-from moniqua.gossip.membership.roster import MAX_STEPS, Roster, read_records
+from moniqua.gossip.membership.roster import Roster, read_records
 from moniqua.v1.peer_pb2 import Hello, News
 
 PROTOCOL = 2
@@ -44,7 +44,7 @@ def check_greeting(hello: Hello, job: str) -> None:
 
 def check_news(news: News) -> Array:
     """Returns its roster."""
-    if len(news.contacts) > MAX_CONTACTS or not news.start <= news.total <= MAX_STEPS:
+    if len(news.contacts) > MAX_CONTACTS:
         raise PeerError("sent news outside the protocol's limits")
     return read_records(news.roster)
 

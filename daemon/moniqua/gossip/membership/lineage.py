@@ -52,7 +52,7 @@ def judge(own: Hello, other: Hello) -> Verdict:
     if _in_touch(mine, other) if leading else _in_touch(theirs, own):
         return Verdict.MIX  # They already mix through others, and the lead is only news in transit.
     lag, lead = sorted((my_lead[0], their_lead[0]))
-    nodes, total = max(len(mine), len(theirs)), max(own.news.total, other.news.total)
+    nodes, total = max(len(mine), len(theirs)), max(own.total, other.total)
     close = lead <= min(_CLOSE_STEPS * nodes, _CLOSE_SHARE * total)
     short_split = lead <= min(_SHORT_STEPS * nodes, _SHORT_SHARE * total, 8 * lag)
     if close or short_split:

@@ -52,9 +52,9 @@ class Neighbours:
         self._refused: deque[tuple[str, Problem]] = deque(maxlen=MAX_HUB_LINKS)
         self._adoption: Adoption | None = None
         self._ticked_at = self._tended_at = -inf
-        self._announced = parts.census.total, parts.census.start
         self.lost: dict[int, Link] = {}  # These neighbours went down. Status shows them.
         self.adoptions = 0
+        self._twin = False  # This node has met another with its id, and is the one to give way.
         self.spoiled = False  # The weights are unusable, and only a checkpoint can put that right.
 
     @property
@@ -76,6 +76,7 @@ class Neighbours:
             self.close(link, _BUSY, now)
             return
         hello = self._identity.greeting(self._census.roster, self._parts.rng.getrandbits(64), self._news(now))
+        hello.MergeFrom(self._parts.replication.introduce(link))
         self._told[link] = _Told(hello)
         link.send(Frame(hello=hello))
 
@@ -99,6 +100,7 @@ class Neighbours:
             self.close(twin if stale else link, _unwanted("a second link to the same node"), now)
         if link.closed:
             return
+        self._parts.replication.greet(link, hello)
         self.lost.pop(peer.id, None)
         log.info("linked to %s (%s)", peer.name, address)
         if verdict is Verdict.ADOPT:
@@ -124,7 +126,7 @@ class Neighbours:
         if link.donating:  # Its first news says that it now holds this node's weights, in a new life.
             life = int(records["life"][records["id"] == np.uint64(link.id)].max(initial=0))
             link.identify(link.peer._replace(life=life))
-        self._census.merge(records, news.total, news.start, now)
+        self._census.merge(records, now)
 
     def hear_bye(self, link: Link, bye: Bye, now: float) -> None:
         code = next((code for code in Code if code == bye.code), Code.OTHER)
@@ -145,9 +147,11 @@ class Neighbours:
             return []
         census, self._tended_at = self._census, now
         census.survey(now)
-        if census.roster.cloned:
+        if self._twin or self._parts.members.cloned:
             log.warning("another node has this one's id, as after copying a state folder; taking a new id")
             self.begin_afresh(now, self._parts.rng.randrange(1, 1 << 64))
+            self._parts.members.renamed()
+            self._twin = False
         self._overlay.pass_over(census.failed_ids)
         interval = self._news_seconds(now)
         for link in self._links.greeted:
@@ -155,13 +159,6 @@ class Neighbours:
                 self._tell(link, now)
         self._shed(now)
         return self._overlay.to_dial(census.id, census.alive_ids, now)
-
-    def announce_length(self, now: float) -> None:
-        """Tell every neighbour of an extension at once, ahead of any frame that follows from it."""
-        if self._announced != (length := (self._census.total, self._census.start)) and not self.copying:
-            self._announced = length
-            for link in self._links.greeted:
-                self._tell(link, now)
 
     def close(self, link: Link, why: Problem, now: float, down: bool = False) -> None:
         """`down` says that the neighbour itself is lost, and not only this link."""
@@ -173,6 +170,7 @@ class Neighbours:
         self._told.pop(link, None)
         self._parts.broker.abandon(link, now)
         self._parts.beats.forget(link)
+        self._parts.replication.forget(link)
         if not link.id:
             self._note_failed_greeting(link, why, down, now)
             return
@@ -217,7 +215,7 @@ class Neighbours:
         news, self._adoption = adoption.news, None
         self.adoptions += 1
         self._parts.weights.renew()
-        self._census.reset(news.roster, news.total, news.start, now)
+        self._census.reset(news.roster, now)
         self._census.renew(self._parts.rng.getrandbits(32))
         self._overlay.hurry(now)
         self._parts.beats.measure(now)
@@ -238,7 +236,7 @@ class Neighbours:
         """Either this node has dialled itself, or another has a copy of its state folder."""
         itself = life in self._census.lives
         if not itself and life < self._census.roster.life:  # Only one of the two gives way.
-            self._census.roster.confirm_clone()
+            self._twin = True
         self.close(link, _unwanted("the same id at both ends"), now)
         if itself and link.dialled:
             self._overlay.reached(link.dialled, self._census.id)

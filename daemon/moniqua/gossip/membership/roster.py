@@ -1,7 +1,8 @@
 """One small record a node, spread by gossip: its steps, its phase and when it was last heard of.
 
-Steps merge by maximum and are never forgotten, so their sum is the fleet's progress and no restart counts
-twice. The rest follows whichever copy has the higher beat. Ages travel, never times, so clocks may differ.
+Steps, and the fleet's step at a node's last one, merge by maximum and are never forgotten, so their sum is
+the fleet's progress and no restart counts twice. The rest follows whichever copy has the higher beat. Ages
+travel, never times, so clocks may differ.
 """
 
 import numpy as np
@@ -12,7 +13,6 @@ from moniqua.gossip.phases import Phase
 from moniqua.training.settings import MAX_STEPS as MAX_STEPS
 
 MAX_NODES = 10_000
-_CLONED = 3  # A node takes a new id after this many signs that another node is using its own.
 _NEWS_RATE = 4000  # A busy node spends this many bytes a second on rosters, over all its links.
 _OLDEST = 0xFFFF  # This age, in seconds, stands for an unknown one.
 _LAST_BEAT = 0xFFFFFFFF
@@ -25,6 +25,7 @@ RECORD = np.dtype(
         ("samples", "<u4"),
         ("age", "<u2"),
         ("phase", "u1"),
+        ("last", "<u8"),  # The fleet had taken this many steps when this node last took one.
     ]
 )
 _OPAQUE = np.dtype((np.void, RECORD.itemsize))  # NumPy moves these faster than records with fields.
@@ -42,11 +43,23 @@ def read_records(data: bytes) -> Array:
     ids = records["id"]
     if (
         (ids[1:] <= ids[:-1]).any()
-        or records["steps"].max() > MAX_STEPS
+        or max(records["steps"].max(), records["last"].max()) > MAX_STEPS
         or records["phase"].max() > Phase.GONE
     ):
         raise PeerError("sent a malformed roster")
     return records
+
+
+def upgraded(data: bytes) -> bytes:
+    """A roster from a checkpoint of format 1, which lacks `last`.
+
+    Every node that took steps counts as recent.
+    """
+    old = np.frombuffer(data, np.dtype(RECORD.descr[:-1]))
+    records = np.zeros(len(old), RECORD)
+    records[list(old.dtype.names or ())] = old
+    records["last"][old["steps"] > 0] = old["steps"].sum()
+    return records.tobytes()
 
 
 def find(records: Array, node: int) -> int | None:
@@ -59,12 +72,10 @@ class Roster:
 
     def __init__(self, node: int, life: int) -> None:
         self.id, self.life = node, life
-        self.records = np.array([(node, 0, life, 1, 0, 0, Phase.JOINING)], RECORD)
+        self.records = np.array([(node, 0, life, 1, 0, 0, Phase.JOINING, 0)], RECORD)
         self._heard = np.array([np.inf])
         self._own = 0
         self._said: dict[int, int] = {}  # Most frames repeat the count of the one before.
-        self.suspicions = 0  # These are signs that another living node has this id.
-        self._born = np.inf  # This life first heard news at this time.
 
     def __len__(self) -> int:
         return len(self.records)
@@ -78,14 +89,31 @@ class Roster:
         return int(self.records["steps"].sum()) - self.own_steps
 
     @property
-    def cloned(self) -> bool:
-        return self.suspicions >= _CLONED
+    def own_last(self) -> int:
+        return int(self.records["last"][self._own])
 
-    def confirm_clone(self) -> None:
-        self.suspicions += _CLONED
+    def lookup(self, ids: Array) -> Array:
+        """The records of these nodes. Those of nodes that are not listed are all zero."""
+        places = np.minimum(self.records["id"].searchsorted(ids), len(self) - 1)
+        found: Array = self.records.view(_OPAQUE)[places].view(RECORD)
+        found[found["id"] != ids] = 0
+        return found
+
+    def last_steps(self, ids: Array) -> Array:
+        return self.lookup(ids)["last"].astype(np.int64)
+
+    def note_step(self, node: int, position: int) -> None:
+        if (index := self._own if node == self.id else find(self.records, node)) is not None:
+            self.records["last"][index] = min(max(position, int(self.records["last"][index])), MAX_STEPS)
+
+    def note_steps(self, ids: Array, position: int) -> None:
+        """These nodes are known to be keeping up, before their own news says so."""
+        places = np.minimum(self.records["id"].searchsorted(ids), len(self) - 1)
+        places, last = places[self.records["id"][places] == ids], self.records["last"]
+        last[places] = np.maximum(last[places], np.uint64(min(position, MAX_STEPS)))
 
     def renew(self, life: int) -> None:
-        self.life, self.suspicions, self._born = life, 0, np.inf
+        self.life = life
 
     def emptied(self) -> "Roster":
         """One with no steps and no other nodes. The beat carries on, or older records would outrank it."""
@@ -96,7 +124,8 @@ class Roster:
     def beat(self, steps: int, samples: int, phase: Phase) -> None:
         beat = min(int(self.records["beat"][self._own]) + 1, _LAST_BEAT)
         steps = min(steps, MAX_STEPS)
-        self.records[self._own] = (self.id, steps, self.life, beat, min(samples, 0xFFFFFFFF), 0, phase)
+        samples = min(samples, 0xFFFFFFFF)
+        self.records[self._own] = (self.id, steps, self.life, beat, samples, 0, phase, self.own_last)
 
     def count(self, node: int, steps: int) -> int:
         """Take a neighbour's word for its own steps. Returns how many of them are new."""
@@ -124,21 +153,17 @@ class Roster:
     def merge(self, theirs: Array, now: float) -> None:
         """`now` is minus infinity for records from disk: they say nothing about who is alive."""
         self._make_room(theirs["id"])
-        if np.isfinite(now):
-            self._born = min(self._born, now)
         places = self.records["id"].searchsorted(theirs["id"])
         steps = np.maximum(self.records["steps"][places], theirs["steps"])
+        last = np.maximum(self.records["last"][places], theirs["last"])
         newer = theirs["beat"] > self.records["beat"][places]
         if (me := find(theirs, self.id)) is not None and newer[me]:
             newer[me] = False
             self.records["beat"][self._own] = theirs["beat"][me]
-            # This node's earlier lives leave records too, but none that is younger than this life.
-            living = now - int(theirs["age"][me]) > self._born and theirs["age"][me] != _OLDEST
-            self.suspicions += bool(living and theirs["life"][me] != self.life)
         self.records.view(_OPAQUE)[places[newer]] = theirs.view(_OPAQUE)[newer]
         ages = theirs["age"][newer]
         self._heard[places[newer]] = np.where(ages == _OLDEST, -np.inf, now - ages.astype(np.float64))
-        self.records["steps"][places] = steps
+        self.records["steps"][places], self.records["last"][places] = steps, last
 
     def _make_room(self, ids: Array) -> None:
         known = self.records["id"]

@@ -28,7 +28,7 @@ from moniqua.gossip.mixing.policy import TIGHT_TOLERANCE, wire_bits
 from moniqua.gossip.mixing.strategy import MAX_SCALE, Strategy
 from moniqua.gossip.parts import Parts
 from moniqua.gossip.phases import Phase
-from moniqua.gossip.steps import Permit
+from moniqua.gossip.steps import Permit, Step
 from moniqua.v1.peer_pb2 import Frame, Ready, Terms
 
 log = logging.getLogger(__name__)
@@ -124,6 +124,11 @@ class Lockstep(Strategy):
             if max(counts) > MAX_STEPS or max(hops) > MAX_NODES:
                 raise PeerError("named a round outside the protocol's limits")
 
+    def stepped(self, step: Step, now: float) -> None:
+        # No node gets far ahead of another, however late the news of their steps may be.
+        census = self._census
+        census.roster.note_steps(np.array([census.id, *census.stepping_ids], np.uint64), self.position)
+
     def restarted(self) -> None:
         self._moves.fill(0)  # The weights that these moves were for are gone.
         self._founding = False
@@ -150,7 +155,7 @@ class Lockstep(Strategy):
 
     @property
     def _members(self) -> int:
-        return self._census.others_stepping + self._takes_steps
+        return len(self._census.stepping_ids) + self._takes_steps
 
     def _follow_changes(self, now: float) -> None:
         census = self._census

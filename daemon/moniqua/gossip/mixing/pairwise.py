@@ -13,6 +13,7 @@ from moniqua.gossip.phases import Phase
 from moniqua.gossip.steps import Permit, Step
 from moniqua.v1.peer_pb2 import Terms
 
+_EVEN, _SKEWED = 0.25, 0.75  # Between these skews, the last verdict on the data stands.
 _WORTH_SWEEPING = 0.7  # A neighbour is worth a sweep if its gap is at least this share of the widest.
 
 
@@ -34,6 +35,10 @@ class Pairwise(Strategy):
     @property
     def stranded(self) -> bool:
         return not (self._parts.lifecycle.solo or (self._parts.links.mixing and self._census.trainers > 1))
+
+    @property
+    def even(self) -> bool | None:
+        return True if self.policy.skew < _EVEN else False if self.policy.skew > _SKEWED else None
 
     @property
     def serves_pairs(self) -> bool:

@@ -25,6 +25,21 @@ class Strategy(ABC):
         self._parts, self._weights, self._census = parts, parts.weights, parts.census
 
     @property
+    def contributors(self) -> frozenset[int] | None:
+        """The nodes that are taking steps, if the strategy knows that better than the roster does."""
+        return None
+
+    @property
+    def even(self) -> bool | None:
+        """Whether this node's data is like the rest of the fleet's, if the strategy has measured that."""
+        return None
+
+    @property
+    def scores_together(self) -> bool:
+        """Whether the strategy begins rounds of scoring itself, as all its nodes hold the same weights."""
+        return False
+
+    @property
     def position(self) -> int:
         """How far the job has come, in fleet steps. The learning rate and the job's end follow it."""
         return self._census.fleet_steps

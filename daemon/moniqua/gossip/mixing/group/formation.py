@@ -132,6 +132,7 @@ def make_plan(epoch: Epoch, members: list[Member], outcome: Outcome, in_pairs: b
         parents=np.array([[places[tree[node]] for node in places] for tree in trees], _PARENT).tobytes(),
         samples=sum(member.samples for member in members if not member.paused),
         trainers=sum(member.samples > 0 for member in members),
+        resting=[member.id for member in members if member.paused or not member.samples],
         reference=reference.id,
         clock=max(member.clock for member in members),
         terms=reference.terms,

@@ -16,10 +16,11 @@ from moniqua.gossip.mixing.group.formation import Branch, links_of
 from moniqua.gossip.mixing.group.gauges import SkewGauge, SpeedGauge
 from moniqua.gossip.mixing.group.pacing import Pacing
 from moniqua.gossip.mixing.group.pending import NOTHING, HeldBack, LocalSteps, Pending, Projection
-from moniqua.gossip.mixing.group.reduction import LARGEST, Reduction
+from moniqua.gossip.mixing.group.reduction import LARGEST, MOST_LATE, Reduction
 from moniqua.gossip.mixing.group.repair import CHECK_EVERY, Repair
 from moniqua.gossip.mixing.group.shape import Shape, Slice
 from moniqua.gossip.parts import Parts
+from moniqua.gossip.scoring.scoring import Scoring
 from moniqua.gossip.steps import Permit, Step
 from moniqua.v1.peer_pb2 import Decision, Frame, Outcome, PassTerms, Plan, Share, Tally
 
@@ -34,7 +35,8 @@ class Passes:
     weights only when the whole mean has arrived.
     """
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, scoring: Scoring) -> None:
+        self._scoring, self._contributors = scoring, np.zeros(0, np.uint64)
         self._parts, self._census, self._weights = parts, parts.census, parts.weights
         self._policy = policy.Policy(parts.settings, parts.weights.optimizer.adaptive)
         self.terms = self._policy.first_terms()
@@ -62,12 +64,17 @@ class Passes:
     def running(self) -> bool:
         return self._reduction is not None
 
+    @property
+    def even(self) -> bool | None:
+        return policy.is_even(self._skew.skew)
+
     def start(self, plan: Plan, trees: list[Branch], now: float) -> None:
         """The bases start afresh with each group, so that a newcomer needs nothing but the plan."""
         self._plan, self._trees, self.clock, self.number, self.over = plan, trees, plan.clock, 0, False
         self._seed = derive(derive(self._parts.seed, plan.group.epoch), plan.group.founder >> 2)
         self._adopt(policy.check_terms(plan.terms))
         self._projection, self._pass_seconds = Projection(self._shape, self._seed), self.terms.pass_seconds
+        self._contributors = np.array(sorted({*plan.members} - {*plan.resting}), np.uint64)
         self._pacing.forgive()
         self._begin(now, idle=False)
 
@@ -148,7 +155,7 @@ class Passes:
         return (
             bool(self._share)
             and self._census.fleet_steps < self._census.total
-            and not self.repair.too_far_to_step
+            and not (self.repair.too_far_to_step or self._parts.attendance.hold)
         )
 
     def _adopt(self, terms: PassTerms) -> None:
@@ -175,6 +182,8 @@ class Passes:
         census, tally, skew = self._census, self._speed.tally() if self._share else Tally(), self._skew.skew
         tally.steps = self._pacing.offer()
         tally.skew, tally.unmeasured = skew or 0, skew is None and bool(self._share)
+        if not tally.steps and census.id not in self._plan.resting:
+            tally.late.append(census.id)
         self._own, self._stepped = self._pending.project(self._projection, self._share), bool(tally.steps)
         if not norm(self._own) <= min(LARGEST, self._weights.farthest if self.terms.local else LARGEST) / 2:
             self.release()  # The steps have exploded, and recovery will see that in their losses.
@@ -204,6 +213,7 @@ class Passes:
             clock=min(max(self.clock + tally.steps, census.fleet_steps), MAX_STEPS),
             last=spent and not terms.closing,
             terms=terms,
+            score=bool(tally.steps) and not spent and self._scoring.is_due(self.clock, self._now),
         )
 
     def _commit(self, reduction: Reduction, now: float) -> None:
@@ -223,6 +233,13 @@ class Passes:
         parts.broker.count_pass(links_of(self._trees), self.terms, mean.size, now)
         self.clock, self.applied = decision.clock, min(self.applied + decision.tally.steps, MAX_STEPS)
         self.number, self._sums = self.number + 1, reduction.sums
+        if decision.tally.steps and len(late := decision.tally.late) < MOST_LATE:
+            stepped = (
+                np.setdiff1d(self._contributors, np.array(late, np.uint64)) if late else self._contributors
+            )
+            self._census.roster.note_steps(stepped, self._position)
+        if decision.score and not self.repair.behind:
+            self._scoring.begin(self.clock, self._plan.reference, together=True, now=now)
 
     def _go_on(self, decision: Decision, mean: Floats, now: float) -> None:
         if decision.last:

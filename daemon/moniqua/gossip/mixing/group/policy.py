@@ -98,6 +98,11 @@ def takes_local_steps(local: bool, tally: Tally) -> bool:
     return tally.skew < _SKEWED if local else tally.skew < _EVEN and not tally.unmeasured
 
 
+def is_even(skew: float | None) -> bool | None:
+    """None if the skew is unknown, or so middling that the last verdict stands."""
+    return None if skew is None or _EVEN <= skew <= _SKEWED else skew < _EVEN
+
+
 def is_cheap(terms: PassTerms) -> bool:
     """Local steps go on during a pass, so its time tells nothing about its cost."""
     return not terms.local and terms.pass_seconds < (1 + _CHEAP) * terms.slowest_seconds

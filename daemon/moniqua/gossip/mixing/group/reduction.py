@@ -17,6 +17,7 @@ from moniqua.gossip.mixing.group.policy import check_terms
 from moniqua.gossip.mixing.group.shape import Slice
 from moniqua.v1.peer_pb2 import Decision, Frame, Share, Tally
 
+MOST_LATE = 64  # A tally names at most this many late members.
 LARGEST = 1e15  # No sum is longer than this, so that its squares stay within float32.
 
 
@@ -167,6 +168,7 @@ def _add_tally(total: Tally, part: Tally) -> None:
     total.skew = max(total.skew, part.skew)
     total.unmeasured |= part.unmeasured
     total.sketch = total.sketch or part.sketch
+    total.late.extend(part.late[: MOST_LATE - len(total.late)])
 
 
 def _checked(decision: Decision) -> Decision:

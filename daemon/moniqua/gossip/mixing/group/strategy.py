@@ -22,6 +22,7 @@ from moniqua.gossip.mixing.pairwise import Pairwise
 from moniqua.gossip.mixing.strategy import Strategy
 from moniqua.gossip.parts import Parts
 from moniqua.gossip.phases import Phase
+from moniqua.gossip.scoring.scoring import Scoring
 from moniqua.gossip.steps import Permit, Step
 from moniqua.v1.peer_pb2 import Frame, Invite, Member, Plan, Share
 
@@ -46,9 +47,13 @@ class Group(Strategy):
         "Holding for this pass: a link is slow, or a node is busy. Look for it in `moniqua status --all`."
     )
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, scoring: Scoring) -> None:
         super().__init__(parts)
-        self.passes, self._watchdog, self._pairs = Passes(parts), Watchdog(parts.beats), Pairwise(parts)
+        self.passes, self._watchdog, self._pairs = (
+            Passes(parts, scoring),
+            Watchdog(parts.beats),
+            Pairwise(parts),
+        )
         self.epoch = Epoch()
         self.plan: Plan | None = None
         self._reference: int | None = None
@@ -57,10 +62,8 @@ class Group(Strategy):
         self._planned_with: set[Link] = set()
         self._routes: set[Link] = set()
         # The node reported these samples, and whether it is paused.
-        self._said: tuple[int, bool] = (
-            0,
-            False,
-        )
+        self._said: tuple[int, bool] = 0, False
+        self._contributors = frozenset[int]()
         self._early: list[tuple[Link, Share]] = []
         self._outsider = False  # A neighbour has tried to found a group with a lower epoch.
         self._in_pairs, self._pairs_until = True, -inf
@@ -70,6 +73,18 @@ class Group(Strategy):
     @property
     def under_way(self) -> bool:
         return self.plan is not None
+
+    @property
+    def contributors(self) -> frozenset[int] | None:
+        return None if self._in_pairs or not self.passes.running else self._contributors
+
+    @property
+    def even(self) -> bool | None:
+        return self._pairs.even if self._in_pairs else self.passes.even
+
+    @property
+    def scores_together(self) -> bool:
+        return not self._in_pairs
 
     @property
     def stranded(self) -> bool:
@@ -248,6 +263,7 @@ class Group(Strategy):
             self._outsider = True
             return
         self.plan, self._members, self._routes = plan, frozenset(plan.members), links_of(trees)
+        self._contributors = self._members - set(plan.resting)
         self._reference, self._admit_at = plan.reference, now + _RUN_SHARE * (now - self._entered_at)
         if plan.in_pairs:
             self._broken, self._pairs_until = 0, now + _PAIRS_SECONDS

@@ -1,0 +1,113 @@
+"""Who belongs to the fleet. A device that has joined with data stays a member until it is forgotten."""
+
+from collections import Counter
+from collections.abc import Mapping
+from math import inf
+
+from moniqua.errors import MoniquaError
+from moniqua.gossip.membership.census import Census
+from moniqua.gossip.record.coverage import KINDS, Coverage, differ
+from moniqua.gossip.record.record import Record
+from moniqua.v1.record_pb2 import Device, Entry
+
+_SEARCH_SECONDS = 3.0  # A node looks for its own earlier ids at most this often.
+
+
+class Members:
+    """Owns this node's entry in the record, and the table of all members that follows from the record."""
+
+    def __init__(self, record: Record, census: Census, device: Device, classes: Mapping[str, int]) -> None:
+        self._record, self._census, self._classes, self.device = record, census, classes, device
+        self._coverage, self._revision = Coverage(record, classes), record.revision(*KINDS)
+        self._written: Entry | None = None
+        self._overwrites = Counter[int]()  # It counts them by the process that made them.
+        self._replaced: set[int] = set()
+        self._searched = -inf, -1
+        self.cloned = False  # Another device has this node's id, and this one is to give way.
+
+    @property
+    def coverage(self) -> Coverage:
+        if self._revision != (revision := self._record.revision(*KINDS)):
+            self._coverage, self._revision = Coverage(self._record, self._classes), revision
+        return self._coverage
+
+    @property
+    def excluded(self) -> bool:
+        verdict = self._record.get(Entry.EXCLUDED, self._census.id)
+        return bool(verdict and verdict.labels == self.device.labels)
+
+    def describe_data(self, summary: Device, even: bool | None = None) -> None:
+        """Take the fields of `summary` that are about the data."""
+        own = self.device
+        device = Device(
+            name=own.name, process=own.process, leaves=own.leaves, even=own.even if even is None else even
+        )
+        device.MergeFrom(
+            Device(
+                samples=summary.samples,
+                held_out=summary.held_out,
+                labels=summary.labels,
+                classes=summary.classes,
+            )
+        )
+        if device != own:
+            self.device, self._written = device, None
+
+    def renamed(self) -> None:
+        """The node has taken a new id."""
+        self.cloned, self._written, self._overwrites = False, None, Counter()
+
+    def register(self, able: bool) -> None:
+        """Keep the record true of this node. It undoes being forgotten only if it is `able` to train."""
+        record, node, device = self._record, self._census.id, self.device
+        entry = record.get(Entry.MEMBER, node)
+        if entry and entry is self._written:
+            cancelled = max(record.version(Entry.FORGOTTEN, node), record.version(Entry.REPLACED, node))
+            if cancelled < entry.version or not able:
+                return
+        elif entry and (other := entry.device).process != device.process:
+            # An earlier process overwrites the entry once at most, and a living clone does so again and
+            # again.
+            self._overwrites[other.process] += bool(self._written)
+            living = self._overwrites[other.process] > 1 and device.process < other.process
+            stranger = (
+                not self._written and other.name != device.name and differ(other.classes, device.classes)
+            )
+            if living or stranger:
+                self.cloned = True
+                return
+        if entry and not device.samples:  # A start with --no-data does not take its data out of the job.
+            device = Device(name=device.name, process=device.process)
+            device.MergeFrom(Device(samples=entry.device.samples, classes=entry.device.classes))
+        version = max(record.version(kind, node) for kind in (Entry.MEMBER, Entry.FORGOTTEN, Entry.REPLACED))
+        record.write(Entry.MEMBER, node, version + 1, device=device)
+        self._written = record.get(Entry.MEMBER, node)
+
+    def replace_earlier_ids(self, now: float) -> None:
+        """A device that has lost its state folder returns with a new id, and the same name and labels."""
+        record, own = self._record, self.device
+        at, revision = self._searched
+        if now - at < _SEARCH_SECONDS or revision == record.revision(Entry.MEMBER):
+            return
+        self._searched = now, record.revision(Entry.MEMBER)
+        for node in record.of(Entry.MEMBER).keys() - self._census.alive_ids - self._replaced:
+            entry = record.of(Entry.MEMBER)[node]
+            if (entry.device.name, entry.device.labels) == (own.name, own.labels):
+                self._replaced.add(node)
+                record.write(Entry.REPLACED, node, entry.version)
+
+    def forget(self, name: str, absent: set[int]) -> None:
+        devices = self.coverage.devices
+        if not (named := {node for node, one in devices.items() if name in (one.name, f"{node:016x}")}):
+            missing = ", ".join(sorted({devices[node].name for node in absent})[:20]) or "none"
+            raise MoniquaError(
+                f"The fleet has no member named {name[:200]}. Those that are missing: {missing}."
+            )
+        if not named & absent:
+            raise MoniquaError(f"{name} is taking part. Stop it or pause it first, and then forget it.")
+        for node in named & absent:
+            self._record.write(Entry.FORGOTTEN, node, self._record.version(Entry.MEMBER, node))
+
+    def exclude(self, node: int) -> None:
+        """Leave a device out until its labels change."""
+        self._record.write(Entry.EXCLUDED, node, labels=self.coverage.devices[node].labels)

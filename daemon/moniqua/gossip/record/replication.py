@@ -1,0 +1,94 @@
+"""Keeps the record the same on both ends of every link.
+
+A link is ordered and reliable. So it is enough to send the whole record once, unless the greetings show that
+both ends hold the same, and after that each entry that changes.
+"""
+
+from dataclasses import dataclass, field
+
+from moniqua.gossip.link import Link, Links
+from moniqua.gossip.record.record import COMMANDS, Place, Record
+from moniqua.v1.peer_pb2 import Frame, Hello
+from moniqua.v1.record_pb2 import Entries, Entry
+
+_FRAME_BYTES = 16_000  # This takes 2 s on the slowest link that a node accepts.
+_SMALL_FLEET = 32  # In a larger one, changes other than commands wait for the next tick, and go together.
+
+
+@dataclass
+class _Ledger:
+    digest: int  # The record had this digest in the greeting.
+    owed: dict[Place, None] = field(default_factory=dict)
+    told_all: bool = False
+    heard_all: bool = False
+
+
+class Replication:
+    """Owns the list of entries that each neighbour is still owed."""
+
+    def __init__(self, record: Record, links: Links) -> None:
+        self._record, self._links = record, links
+        self._ledgers: dict[Link, _Ledger] = {}
+        self._owing = False
+
+    @property
+    def in_step(self) -> bool:
+        """Whether this node has heard the whole record of every neighbour."""
+        return all(self._ledgers[link].heard_all for link in self._links.greeted)
+
+    def introduce(self, link: Link) -> Hello:
+        """The record's part of a greeting. It has the commands, so that no frame comes ahead of them."""
+        record = self._record
+        self._collect()
+        self._ledgers[link] = _Ledger(record.digest)
+        return Hello(total=record.total, commands=record.entries(COMMANDS), record=record.digest)
+
+    def greet(self, link: Link, hello: Hello) -> None:
+        ledger, self._owing = self._ledgers[link], True
+        if hello.record == ledger.digest:
+            ledger.told_all = ledger.heard_all = True
+        else:
+            rest = self._record.entries(kind for kind in Entry.Kind.values() if kind not in COMMANDS)
+            ledger.owed |= {(entry.kind, entry.key): None for entry in rest}
+        self.hear(link, Entries(entries=hello.commands))
+
+    def hear(self, link: Link, entries: Entries) -> None:
+        shared = [(entry.kind, entry.key) for entry in entries.entries if self._record.merge(entry)]
+        self._collect()
+        ledger = self._ledgers[link]
+        ledger.heard_all |= entries.complete
+        for place in shared:
+            ledger.owed.pop(place, None)
+
+    def forget(self, link: Link) -> None:
+        self._ledgers.pop(link, None)
+
+    def flush(self, ticking: bool = False) -> None:
+        self._collect()
+        if not self._owing:
+            return
+        hurried = ticking or len(self._record.of(Entry.MEMBER)) <= _SMALL_FLEET
+        for link in self._links.greeted:
+            ledger = self._ledgers[link]
+            commands = [place for place in ledger.owed if place[0] in COMMANDS]
+            if commands or (hurried and (ledger.owed or not ledger.told_all)):
+                self._send(link, ledger, commands)
+        self._owing = any(ledger.owed or not ledger.told_all for ledger in self._ledgers.values())
+
+    def _collect(self) -> None:
+        if changes := self._record.take_changes():
+            self._owing = True
+            for ledger in self._ledgers.values():
+                ledger.owed |= changes
+
+    def _send(self, link: Link, ledger: _Ledger, commands: list[Place]) -> None:
+        """Entries go in order of kind, so that none arrives before one that it follows from."""
+        entries, size = list[Entry](), 0
+        for kind, key in sorted(ledger.owed):
+            if size > _FRAME_BYTES and len(entries) >= len(commands):
+                break
+            entries.append(self._record.of(kind)[key])
+            size += entries[-1].ByteSize()
+            del ledger.owed[kind, key]
+        ledger.told_all |= not ledger.owed
+        link.send(Frame(entries=Entries(entries=entries, complete=ledger.told_all)))

@@ -1,0 +1,127 @@
+"""Adds up the devices' scores of one model, and writes what follows from them into the record."""
+
+from collections.abc import Iterable
+from statistics import fmean
+
+from moniqua._util.text import some_of
+from moniqua.errors import Code, Problem
+from moniqua.gossip.parts import Parts
+from moniqua.gossip.record.coverage import Shortfall
+from moniqua.gossip.record.limits import MAX_NAMED
+from moniqua.gossip.scoring import verdict
+from moniqua.gossip.scoring.contradictions import Dispute, find_dispute
+from moniqua.gossip.scoring.sums import add
+from moniqua.v1.record_pb2 import Entry, Judged, Scored
+
+# A device is judged once it has taken so many steps, and this share of an average member's in the whole job.
+_FEWEST_STEPS, _TRAINED_SHARE = 50, 0.15
+_SAME_DATA = 0.9  # Two scores are comparable if one rests on this share of the other's samples.
+
+
+class Jury:
+    """Has no state of its own. Nodes that have heard the same scores write the same entries."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._record = parts, parts.record
+
+    def scores(self, digest: bytes) -> dict[int, Scored]:
+        """What each member that counts has said of this model."""
+        coverage, sheets = self._parts.members.coverage, self._record.of(Entry.SHEET)
+        nodes = (node for node in coverage.chosen(coverage.counted) if node in sheets)
+        return {node: one for node in nodes for one in sheets[node].sheet.models if one.digest == digest}
+
+    def awaited(self, digest: bytes) -> set[int]:
+        """The members in reach that have held-out data, and have not scored this model yet."""
+        census, coverage = self._parts.census, self._parts.members.coverage
+        alive = (census.alive_ids | {link.id for link in self._parts.links.mixing}) - census.failed_ids
+        able = {node for node in coverage.chosen(coverage.counted) if coverage.devices[node].held_out}
+        return (able & alive) - self.scores(digest).keys()
+
+    def judge(self, model: Judged, lacks: Shortfall) -> None:
+        """`model` names the weights. This fills in the rest."""
+        parts, record, coverage = self._parts, self._record, self._parts.members.coverage
+        scores = {node: scored for node, scored in self.scores(model.digest).items() if scored.sums.samples}
+        dispute = find_dispute({node: scored.sums for node, scored in scores.items()}, self._trained())
+        if dispute and dispute.outvoted:
+            for node in dispute.devices:
+                parts.members.exclude(node)
+            parts.attendance.prolong(parts.census.fleet_steps)  # The rest must undo what it has taught.
+            return
+        names = [coverage.devices[node].name[:200] for node in lacks.members[:MAX_NAMED]]
+        names += [f"class {name[:200]}" for name in lacks.classes[:MAX_NAMED]]
+        model.MergeFrom(Judged(lacks=sorted(names), lacking=lacks.members[:MAX_NAMED]))
+        _fill(model, scores.values())
+        unscored = {node for node, device in coverage.devices.items() if not device.held_out}
+        covered = not coverage.shortfall(coverage.among(scores.keys() | unscored))
+        if not dispute:
+            self._contest(model, scores, covered)
+        best = record.get(Entry.BEST)
+        if dispute:
+            problem: Problem | None = self._describe(dispute)
+        elif model.final and best:
+            problem = verdict.failure(model, best.model, self._training_loss(scores))
+        else:
+            problem = None
+        if problem:
+            model.MergeFrom(Judged(failure_code=problem.code, failure=problem.text))
+        record.write(Entry.LATEST, model=model)
+
+    def refresh_best(self) -> None:
+        """Give the best model the score that it has now, if that rests on more than the one that it had."""
+        if not (entry := self._record.get(Entry.BEST)):
+            return
+        model = Judged()
+        model.CopyFrom(entry.model)
+        _fill(model, self.scores(model.digest).values())
+        if (model.sums.samples, not model.approximate) > (
+            entry.model.sums.samples,
+            not entry.model.approximate,
+        ):
+            self._record.write(Entry.BEST, model=model)
+
+    def _contest(self, model: Judged, scores: dict[int, Scored], covered: bool) -> None:
+        entry = self._record.get(Entry.BEST)
+        if not (covered or model.final) or (
+            entry and entry.model.digest == model.digest and entry.model.final
+        ):
+            return
+        if not entry:
+            if scores:
+                self._record.write(Entry.BEST, version=verdict.first_version(model), model=model)
+            return
+        best, again = entry.model, self.scores(entry.model.digest)
+        if best.final and not covered and len(model.lacks) >= len(best.lacks):
+            return  # It may have gained on the data that is here by forgetting the rest.
+        paired = all(node in again and again[node].sums.samples for node in scores)
+        gain = verdict.gain(model, best, add(again[node].sums for node in scores) if paired else best.sums)
+        if not (paired or best.final) and best.sums.samples < _SAME_DATA * model.sums.samples:
+            gain = max(gain, 1)  # Data has joined since, and the best model has never been scored on it.
+        if gain > 0:
+            self._record.write(Entry.BEST, version=entry.version + gain, model=model)
+
+    def _trained(self) -> dict[int, float]:
+        """The share of all samples of each member whose data the model has had time to learn."""
+        coverage, census = self._parts.members.coverage, self._parts.census
+        needed = max(_FEWEST_STEPS, _TRAINED_SHARE * census.total / max(coverage.size, 1))
+        trained = coverage.chosen(coverage.counted & (census.roster.lookup(coverage.ids)["steps"] >= needed))
+        return {node: coverage.devices[node].samples / coverage.samples for node in trained}
+
+    def _training_loss(self, nodes: Iterable[int]) -> float | None:
+        sheets = [self._record.of(Entry.SHEET)[node].sheet for node in nodes]
+        losses = [sheet.training_loss for sheet in sheets if sheet.HasField("training_loss")]
+        return fmean(losses) if losses else None
+
+    def _describe(self, dispute: Dispute) -> Problem:
+        names = sorted(self._parts.members.coverage.devices[node].name[:200] for node in dispute.devices)
+        return Problem(
+            Code.CONTRADICTION,
+            f"The labels of {some_of(names)} contradict each other, and no majority shows which are right. "
+            "Check that each class has the same label on every device. Then restart those that you mend, and "
+            "run `moniqua extend`.",
+        )
+
+
+def _fill(model: Judged, scores: Iterable[Scored]) -> None:
+    scores = list(scores)
+    model.sums.CopyFrom(add(scored.sums for scored in scores))
+    model.approximate = any(scored.approximate for scored in scores)

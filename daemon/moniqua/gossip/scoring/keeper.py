@@ -1,0 +1,98 @@
+"""Keeps the fleet's best model on this node, and the model that is being scored."""
+
+from dataclasses import replace
+
+from moniqua._util.arrays import Floats
+from moniqua.gossip.exchange.transfers import lattice_step
+from moniqua.gossip.parts import Parts
+from moniqua.gossip.scoring.fetch import Fetch
+from moniqua.gossip.scoring.models import Best, Model, digest_of
+from moniqua.v1.record_pb2 import Entry
+
+
+class Keeper:
+    """Owns at most two models, and a third while it is being fetched.
+
+    The best model is let go only when a better one is here, so a node can always export.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._record = parts, parts.record
+        self.best: Best | None = None
+        self.candidate: Model | None = None
+        self._fetch: Fetch | None = None
+        parts.broker.serve_models(self._lend)
+
+    @property
+    def holds_best(self) -> bool:
+        """Whether this node has the very bits of the record's best model, if there is one."""
+        entry = self._record.get(Entry.BEST)
+        return not entry or bool(self.best and self.best.entry is entry and not self.best.model.approximate)
+
+    def resume(self, best: Best) -> None:
+        self.best = best
+        self._record.merge(best.entry)
+
+    def snapshot(self, digest: bytes | None = None) -> Model:
+        """The live weights as they are now. `digest` is theirs, if that is known."""
+        if digest and (kept := self._held(digest)):
+            return kept
+        values = self._parts.weights.copy()
+        return Model(digest or digest_of(values), values, lattice_step(self._parts.weights))
+
+    def offer(self, model: Model | None) -> None:
+        self._promote()
+        self.candidate = model
+
+    def advance(self, wanted: bytes | None, eager: bool, now: float) -> None:
+        """Get the best model, and then the candidate `wanted`.
+
+        A best model from mid-run is dear to copy and is usually beaten soon, so only an `eager` node gets it.
+        """
+        self._promote()
+        entry = self._record.get(Entry.BEST)
+        if entry and (eager or entry.model.final) and not self.holds_best:
+            wanted = entry.model.digest
+        elif wanted and self.candidate and self.candidate.digest == wanted:
+            wanted = None
+        if self._fetch and self._fetch.digest != wanted:
+            self._fetch.cancel()
+            self._fetch = None
+        if wanted and not self._fetch:
+            parts = self._parts
+            near = Model(wanted, parts.weights.copy(), lattice_step(parts.weights))
+            self._fetch = Fetch(near, parts.links, parts.broker, parts.rng, now)
+        if self._fetch and (model := self._fetch.advance(now)):
+            self._fetch = None
+            if entry and entry.model.digest == model.digest:
+                self.best = Best(model, entry)
+            else:
+                self.candidate = model
+
+    def is_fetching(self, now: float) -> bool:
+        return bool(self._fetch and not self._fetch.is_hopeless(now))
+
+    def has_given_up(self, now: float) -> bool:
+        """It goes on asking, but nobody in reach holds the model."""
+        return bool(self._fetch and self._fetch.is_hopeless(now))
+
+    def _promote(self) -> None:
+        entry = self._record.get(Entry.BEST)
+        models = [*([self.best.model] if self.best else []), *filter(None, [self.candidate])]
+        if entry and (fitting := [model for model in models if model.digest == entry.model.digest]):
+            model = min(fitting, key=lambda model: model.approximate)
+            if not (self.best and self.best.model is model and self.best.entry is entry):
+                self.best = Best(model, entry)
+
+    def _held(self, digest: bytes) -> Model | None:
+        models = self.candidate, self.best and self.best.model
+        return next((one for one in models if one and one.digest == digest and not one.approximate), None)
+
+    def _lend(self, digest: bytes) -> tuple[Floats, float] | None:
+        model = self._held(digest)
+        return (model.values, model.lattice_step) if model else None
+
+
+def standing_for(own: Model, digest: bytes) -> Model:
+    """A member's own copy of its group's model, under the name that the group gives that model."""
+    return replace(own, digest=digest, approximate=own.digest != digest)

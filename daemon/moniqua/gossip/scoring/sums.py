@@ -1,0 +1,83 @@
+"""Arithmetic on scores that are kept as sums, so that devices can add theirs up."""
+
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from math import log
+
+import numpy as np
+
+from moniqua._util.arrays import Array
+from moniqua.v1.control_pb2 import FleetScore
+from moniqua.v1.record_pb2 import Sums
+
+# The histogram of losses has this many bins for each doubling, from 2 ** -_OCTAVES up to 2 ** _OCTAVES.
+_BINS_AN_OCTAVE, _OCTAVES = 4, 32
+_BINS = 2 * _OCTAVES * _BINS_AN_OCTAVE
+
+
+def add(parts: Iterable[Sums]) -> Sums:
+    parts = [part for part in parts if part.samples]
+
+    def each(name: str) -> list[int]:
+        return [*map(sum, zip_longest(*(getattr(part, name) for part in parts), fillvalue=0))]
+
+    total = Sums(
+        classes=max((part.classes for part in parts), default=0), totals=each("totals"), hits=each("hits")
+    )
+    total.loss_bins.extend(each("loss_bins"))
+    if all(len(part.guesses) == len(total.totals) for part in parts):
+        total.guesses.extend(each("guesses"))
+    for name in ("samples", "loss", "error", "answers", "right", "spread"):
+        setattr(total, name, sum(getattr(part, name) for part in parts))
+    if width := min((len(part.means) for part in parts), default=0):
+        means, sizes = np.array([part.means[:width] for part in parts]), [part.samples for part in parts]
+        total.means.extend(mean := np.average(means, axis=0, weights=sizes))
+        total.spread += min(float(np.square(means - mean).mean(axis=1) @ sizes), 1e60)  # between the devices
+    return total
+
+
+def accuracy(sums: Sums) -> float | None:
+    return sums.right / sums.answers if sums.answers else None
+
+
+def guessing(sums: Sums) -> tuple[float, float | None]:
+    """The mean loss and the accuracy of the best answer that ignores its input."""
+    if not sums.answers:
+        return sums.spread / sums.samples, None
+    if not any(sums.totals):
+        return log(max(sums.classes, 2)), 1 / max(sums.classes, 2)
+    counts = np.array(sums.totals, float)[None]
+    if not sums.guesses:  # Each label is a yes or a no of its own.
+        counts = np.stack([counts[0], np.maximum(sums.samples - counts[0], 0)], axis=1)
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    entropy = -(shares * np.log(np.maximum(shares, 1e-300))).sum(axis=1)
+    return float(entropy.mean()), float(shares.max(axis=1).mean())
+
+
+def loss_bins(losses: Array) -> Array:
+    places = (np.log2(np.maximum(losses, 2.0**-_OCTAVES)) + _OCTAVES) * _BINS_AN_OCTAVE
+    return np.bincount(np.minimum(places, _BINS - 1).astype(np.int64), minlength=_BINS)
+
+
+def loss_quantile(sums: Sums, share: float) -> float | None:
+    """The loss that this share of the samples stay under, or None without a histogram."""
+    if len(sums.loss_bins) != _BINS or not any(sums.loss_bins):
+        return None
+    below = np.cumsum([0.0, *sums.loss_bins])
+    place = int(below.searchsorted(wanted := share * below[-1])) - 1
+    within = (wanted - below[place]) / sums.loss_bins[place]
+    return float(2 ** ((place + within) / _BINS_AN_OCTAVE - _OCTAVES))
+
+
+def summary(sums: Sums, classes: Sequence[str] | None = None, step: int = 0) -> FleetScore | None:
+    """The score as status shows it. It has a recall for each class only if `classes` is given."""
+    if not sums.samples:
+        return None
+    score = FleetScore(
+        loss=sums.loss / sums.samples, accuracy=accuracy(sums), samples=sums.samples, step=step
+    )
+    if classes is not None:
+        count = len(sums.totals)
+        score.classes.extend(classes if len(classes) == count else map(str, range(count)))
+        score.recall.extend(hit / n if n else np.nan for hit, n in zip(sums.hits, sums.totals, strict=True))
+    return score
