@@ -36,7 +36,10 @@ def test_a_corrupt_checkpoint_falls_back_and_the_folder_takes_no_other_job(lab, 
     assert node.stop() == 0
     older, newest = checkpoints(node)
     newest.write_bytes(newest.read_bytes()[:-9] + b"corrupted")
-    assert "corrupt" in cli("export", "-o", lab.folder / "out.onnx", "--state", node.state).stderr
+    export = "export", "-o", lab.folder / "out.onnx", "--state", node.state
+    assert "corrupt" in cli(*export, "--own").stderr and "corrupt" not in cli(*export).stderr
+    (node.state / "best.safetensors").write_bytes(b"lost")
+    assert "best.safetensors is corrupt" in cli(*export).stderr
 
     token, kept = (node.state / "token").read_text(), older.read_bytes()
     other = lab.start("node", "--job", lab.make_job("seed=1", name="other"))
@@ -59,7 +62,8 @@ def test_a_corrupt_checkpoint_falls_back_and_the_folder_takes_no_other_job(lab, 
     ids=["NaN once", "exploding again and again"],
 )
 def test_sick_training_rolls_back_or_fails_and_harms_nobody(lab, poison, symptom, outcome):
-    lab.make_job("gossip.min_nodes=3", steps=1500)
+    # In pairs every node keeps weights of its own. A group would drop the sick node's steps, and so heal it.
+    lab.make_job("gossip.min_nodes=3", *["gossip.group=2"] * (outcome == "failed"), steps=1500)
     # The healthy two leave 900 steps unspent until the sick one has shown its symptom.
     first = lab.start("first", step_seconds=0.005, hold_at=300)
     sick = lab.start("sick", peers=[first], env={"FAULT_POISON": poison}, step_seconds=0.005)

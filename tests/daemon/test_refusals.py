@@ -166,7 +166,7 @@ def test_status_has_the_promised_fields_and_reads_the_environment(lab, node, cli
     status = json.loads(
         cli("status", env=environment | {"MONIQUA_TOKEN_FILE": str(lab.job / "token")}).stdout
     )
-    assert (status["name"], status["state"], status["accuracy"]) == ("n0", "training", None)
+    assert (status["name"], status["state"], status["missing"]) == ("n0", "training", [])
     for name in ("steps", "fleet_steps", "samples", "loss", "exchanges", "bytes_sent", "bytes_received"):
         assert status[name] > 0
     assert [(peer["name"], peer["alive"]) for peer in status["peers"] if peer["exchanges"]] == [("n1", True)]

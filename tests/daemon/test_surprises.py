@@ -19,7 +19,7 @@ def test_a_state_folder_from_an_earlier_job_is_refused_and_kept(lab):
     assert device.export() == before
 
 
-def test_lowering_min_nodes_starts_a_waiting_fleet_and_a_latecomer_is_warned(lab, cli):
+def test_lowering_min_nodes_starts_a_waiting_fleet_and_a_latecomer_with_like_data_changes_nothing(lab):
     lab.make_job("gossip.min_nodes=3", steps=60)
     waiting, second = lab.fleet(2)
     waiting.wait(lambda status: any("2 of 3" in warning for warning in status.warnings))
@@ -31,4 +31,4 @@ def test_lowering_min_nodes_starts_a_waiting_fleet_and_a_latecomer_is_warned(lab
 
     late = lab.start("late", peers=[second])
     until(lambda: one_model([waiting, second, late]))  # each new link reopens settling for a moment
-    assert "lacks its data" in cli("export", "-o", lab.folder / "late.onnx", "--state", late.state).stderr
+    assert late.status().total_steps == 60 and late.export() == second.export()

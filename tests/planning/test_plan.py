@@ -26,7 +26,7 @@ def run(folder, *arguments):
 
 
 def test_the_default_job_has_an_even_and_a_skewed_case(make_job, tmp_path):
-    make_job()
+    make_job("training.steps=6000")
     assert all(word in run(tmp_path).stdout for word in ("SKEWED DATA", "To join", "spectral gap", "H.7"))
     document = json.loads(run(tmp_path, "--json", "--step-seconds=0.01").stdout)
     even, skewed = document["cases"]
