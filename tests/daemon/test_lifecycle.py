@@ -85,7 +85,9 @@ def test_join_pause_and_a_late_node(lab, cli):
 
 
 def test_without_a_best_model_an_export_in_mid_run_averages_the_neighbours(lab, cli):
-    lab.make_job("gossip.every=100000", "gossip.rank=0", "data.holdout=0")  # The models drift apart, unscored.
+    lab.make_job(
+        "gossip.every=100000", "gossip.rank=0", "data.holdout=0"
+    )  # The models drift apart, unscored.
     near, far = lab.fleet(2, split="sorted", hold_at=100)
     stand_at([near, far], 100)
     own, averaged, other = (

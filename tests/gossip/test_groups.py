@@ -240,7 +240,9 @@ def cost_of_a_pass(size):
     for i in range(size):
         net.add(f"n{i}", *(f"n{net.rng.randrange(max(i, 1))}" for _ in range(4))).start()
     first, nodes = net.living[0], net.living
-    while not (first.strategy.plan and len(first.strategy.plan.members) == size and passes(first).number > 12):
+    while not (
+        first.strategy.plan and len(first.strategy.plan.members) == size and passes(first).number > 12
+    ):
         assert net.now < 400
         net.run(0.5)
     sent, count, began, epoch = (

@@ -10,7 +10,6 @@ from moniqua._util.arrays import Layout
 from moniqua.gossip.link import FRAMING
 from moniqua.gossip.mixing.group import policy
 from moniqua.gossip.mixing.group.gauges import SkewGauge
-from moniqua.gossip.mixing.group.pacing import LOCAL_LEAD
 from moniqua.gossip.mixing.group.routes import FAN_OUT, MAX_TREES
 from moniqua.gossip.mixing.group.shape import Shape
 from moniqua.job.settings import Settings
@@ -27,9 +26,8 @@ def forecast_group(settings: Settings, layout: Layout, real: Deployment, skewed:
     passes, seconds, taken = Counter[Cost](), dict[Cost, float](), 0.0
     while taken < total:
         cost = price(terms.rank, terms.bits)
-        # Local steps go on during a pass, up to a limit. Otherwise the step and the pass take turns.
-        steps = min(max(cost.seconds / step, terms.steps), LOCAL_LEAD * terms.steps) if terms.local else 1
-        steps = min(steps, total - taken)
+        steps = min(terms.steps, total - taken)
+        # Local steps go on during a pass. Otherwise the step and the pass take turns.
         lasts = max(steps * step, cost.seconds) if terms.local else step + cost.seconds
         # Late in a job, terms seldom change.
         count = min(passes.total() // 500 + 1, (total - taken) // steps)

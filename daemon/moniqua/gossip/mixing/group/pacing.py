@@ -5,7 +5,7 @@ from moniqua.gossip.mixing.group.policy import patience_seconds
 from moniqua.gossip.mixing.strategy import MAX_SCALE
 from moniqua.v1.peer_pb2 import PassTerms
 
-LOCAL_LEAD = 2  # Local steps may run this many passes' worth ahead of the last contribution.
+_LOCAL_LEAD = 2  # Local steps may run this many passes' worth ahead of the last contribution.
 _IDLE_SECONDS = 0.5  # After a pass without steps, the next waits this long for one.
 
 
@@ -30,7 +30,9 @@ class Pacing:
         census = self._census
         if not terms.local:
             return self._wanted
-        return min(self._counted + LOCAL_LEAD * terms.steps, census.taken + census.total - census.fleet_steps)
+        return min(
+            self._counted + _LOCAL_LEAD * terms.steps, census.taken + census.total - census.fleet_steps
+        )
 
     def ask(self, terms: PassTerms, stepping: bool, idle: bool, now: float) -> None:
         """A pass begins.

@@ -19,7 +19,7 @@ _LOCAL_STEPS = 12  # With local steps, a pass pays for this many.
 # These are the lowest ranks. AdamW scales up the weak directions, so it needs more of them than SGD does.
 _SGD_RANK, _ADAPTIVE_RANK, _LOCAL_RANK = 4, 16, 12
 _STRIDE = 4  # The rank changes by this much, because the kernels work in fours.
-_STEPS_A_RANK = 36  # In mid-job the rank is one for each so many of the job's steps a node.
+_PASSES_A_RANK = 36  # In mid-job the rank is one for each so many of the job's passes.
 _CLOSING_PASSES = 4  # After the last local step, so many passes carry what is still pending.
 _STEADY_PASSES = 4  # The rank stays as it is for this many passes, so that their time can be measured.
 _CHEAP = 0.25  # A pass is cheap if it adds less than this share to the slowest step.
@@ -66,7 +66,7 @@ class Policy(NamedTuple):
             terms.age, terms.rank, terms.base_seconds = 0, lowest, 0
         elif terms.age > _STEADY_PASSES and self.settings.rank == "auto":
             terms.base_seconds = terms.pass_seconds if terms.rank <= lowest else last.base_seconds
-            terms.rank = next_rank(terms, lowest, wanted_rank(length, done))
+            terms.rank = next_rank(terms, lowest, wanted_rank(length / terms.steps, done))
             terms.age *= terms.rank == last.rank
         terms.bits = self.bits(terms.rank)
         return terms
@@ -108,9 +108,9 @@ def is_cheap(terms: PassTerms) -> bool:
     return not terms.local and terms.pass_seconds < (1 + _CHEAP) * terms.slowest_seconds
 
 
-def wanted_rank(length: float, done: float) -> int:
+def wanted_rank(passes: float, done: float) -> int:
     """A longer job gets nearer to the optimum, where the gradient spreads over more directions."""
-    return min(int(length * (0.5 + done) / _STEPS_A_RANK) // _STRIDE * _STRIDE, MAX_RANK)
+    return min(int(passes * (0.5 + done) / _PASSES_A_RANK) // _STRIDE * _STRIDE, MAX_RANK)
 
 
 def next_rank(terms: PassTerms, lowest: int, wanted: int) -> int:
