@@ -107,7 +107,7 @@ def test_settings_take_tables_and_classes_take_numbers(tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (PIXELS, "`data` is an ndarray. Give a path, moniqua.Batches"),
+        (PIXELS, "`data` holds 'x', and no labels. Give"),
         (pieces(), "is a generator. Give a path, moniqua.Batches"),
         ((PIXELS, NAMES, NAMES), "a tuple of 3 items"),
         ({"x": PIXELS, "labels": NAMES}, "holds 'x', 'labels'"),
@@ -131,7 +131,7 @@ X, Y = np.ones((4, 2)), np.arange(4) % 2
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        (X, "Batch 1 of the source is an ndarray"),
+        (X, "Batch 1 of the source holds 'x', and no labels"),
         (None, "Batch 1 of the source is a NoneType"),
         ((X[0], 1), r"Batch 1 of the source: 'y' has shape \(\)"),
         ((X, Y[1:]), "Batch 1 .* 4 samples, but there are 3 labels"),

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from data.builders import everything, spec
-from moniqua.data import images, open_data
+from moniqua.data import images, open_data, pixels
 from moniqua.errors import MoniquaError
 
 SPEC = spec((3, 8, 8), (2,), classes=["cat", "dog"], normalize="none")
@@ -53,7 +53,7 @@ def test_broken_images_are_skipped_and_counted_until_whole(tmp_path):
 
 
 def test_a_folder_with_no_readable_image_stops(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", 10)
+    monkeypatch.setattr(pixels, "MAX_PIXELS", 10)
     picture(tmp_path / "cat" / "huge.png")
     with pytest.raises(MoniquaError, match=r"No sample can be read.*over 10 pixels"):
         next(open_data(tmp_path, SPEC).batches(2, np.random.default_rng(0)))

@@ -6,6 +6,7 @@ import pytest
 from data.builders import everything, spec, write
 from moniqua.data import cells, open_data, sheets
 from moniqua.data.columns import survey_columns
+from moniqua.data.settings import DataSettings
 from moniqua.errors import MoniquaError
 
 CLEAN = "temp,load,site,label\n1.5,1200.25,north,ok\n-2.5,3400.5,south,worn\n,900,north,ok\n4,1000,south,ok\n"
@@ -30,15 +31,20 @@ SAVED = {
 }
 
 
+def surveyed(path, **options):
+    plan = survey_columns([path], DataSettings(), **options)
+    return plan.label, plan.columns
+
+
 def job_spec(tmp_path, **data):
-    label, columns = survey_columns([write(tmp_path / "clean.csv", CLEAN)], [])
+    label, columns = surveyed(write(tmp_path / "clean.csv", CLEAN))
     return spec((4,), (2,), classes=["ok", "worn"], label=label, columns=columns, **data)
 
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
     wanted, path = job_spec(tmp_path), write(tmp_path / "t.csv", SAVED[form])
-    assert survey_columns([path], []) == (wanted.data.label, wanted.data.columns)
+    assert surveyed(path) == (wanted.data.label, wanted.data.columns)
     x, y = everything(open_data(path, wanted))
     assert x.tolist() == X and y.tolist() == [0, 1, 0, 0]
 
@@ -55,7 +61,7 @@ def test_what_is_passed_over_is_counted(tmp_path):
     path = write(tmp_path / "t.csv", CLEAN + "1,2,west,ok\n1,2,north,\n")
     dataset = open_data(path, job_spec(tmp_path))
     assert everything(dataset)[0].tolist() == [*X, [1, 2, 0, 0]]
-    assert re.search(r"1 cell.* 'west'.* 1 row.* no label.* row 7", " ".join(dataset.warnings))
+    assert re.search(r"1 cell.* row 6.* 1 row.* no label.* row 7", " ".join(dataset.warnings))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +74,7 @@ def test_what_is_passed_over_is_counted(tmp_path):
         (CLEAN.replace("load", "lode"), r"t\.csv, row 1: there is no column 'load'"),
         (CLEAN.replace("site", "temp"), "2 columns are named 'temp'"),
         (CLEAN.replace("1.5", "1,5"), r"row 2: 5 cell\(s\) under a header of 4"),
-        (CLEAN + "1,2", r"row 6: 2 cell\(s\)"),
+        (CLEAN + "1,2\n", r"row 6: 2 cell\(s\)"),
         (CLEAN.replace("worn", '"worn'), "row 3: .* Close each quote"),
         ('temp,load,site,label\n1,"1,200",north,ok\n', "decimal mark or a thousands mark"),
         ("temp;load;site;label\n1;1.200;north;ok\n1;900;north;ok\n", "decimal mark or a thousands mark"),
@@ -93,7 +99,7 @@ def test_another_encoding_is_named(tmp_path):
 
 
 def test_each_kind_of_column_is_recognised_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(sheets, "_BLOCK_CELLS", 1)
+    monkeypatch.setattr(sheets, "BLOCK_CHARACTERS", 1)
     values = np.random.default_rng(0).normal(1e6, 0.5, 200)
     lines = [",sensorId,when,logged,remark,volts,spare,mode,on,cycle time,Class"] + [
         f"{i},{i * 7 % 5},2024-01-01 10:{i % 60:02},{1_700_000_000 + 9 * i},seen {i},5,,{'abc'[i % 3]},"
@@ -101,22 +107,22 @@ def test_each_kind_of_column_is_recognised_across_blocks(tmp_path, monkeypatch):
         for i, value in enumerate(values)
     ]
     path = write(tmp_path / "t.csv", "\n".join(lines))
-    label, columns = survey_columns([path], [])
+    label, columns = surveyed(path)
     assert label == ["Class"]
     assert [column.reason or column.use for column in columns] == [
         *("id", "id", "timestamp", "timestamp", "free text", "constant", "empty"),
         *("category", "number", "number"),
     ]
     assert columns[-1].std == pytest.approx(values.std(), rel=1e-5)
-    _, chosen = survey_columns([path], [], ignore=["MODE"], keep=["sensorid"])
+    _, chosen = surveyed(path, ignore=["MODE"], keep=["sensorid"])
     assert [column.name for column in chosen if column.width] == ["sensorId", "on", "cycle time"]
-    _, widened = survey_columns([path], [], width=6)
+    _, widened = surveyed(path, width=6)
     assert widened[5].use == "number"
 
 
 def test_an_axis_named_y_is_not_taken_for_the_label(tmp_path):
     with pytest.raises(MoniquaError, match="--label"):
-        survey_columns([write(tmp_path / "t.csv", "x,y,z,activity\n1,2,3,walk\n")], [])
+        surveyed(write(tmp_path / "t.csv", "x,y,z,activity\n1,2,3,walk\n"))
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,11 @@ import shutil
 import struct
 import tempfile
 import tokenize
-import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import prod
 from pathlib import Path
@@ -21,16 +20,26 @@ from typing import IO, Any, cast
 import numpy as np
 
 from moniqua._util.arrays import Array
+from moniqua.data.inputs import pair_inputs
 from moniqua.data.names import listing
-from moniqua.data.samples import CHUNK_BYTES, LABEL_NAMES, MEMORY_BYTES, Rows, Samples, Stored, row_bytes
+from moniqua.data.samples import (
+    CHUNK_BYTES,
+    LABEL_NAMES,
+    MEMORY_BYTES,
+    Rows,
+    Samples,
+    Stored,
+    no_labels,
+    row_bytes,
+)
 from moniqua.data.spec import Spec
+from moniqua.data.spool import FileRows, Spool
 from moniqua.errors import DataChangedError, MoniquaError
 
 MAX_ARRAYS = 64
 MAX_SAMPLE_BYTES = 256 << 20
 _MAX_EXPANSION = 1100  # the best ratio of deflate, so a header that claims more data is wrong
-_REGION_BYTES = 2 << 20  # touching one byte can make the kernel map this much
-_REGIONS_A_MAP = 32
+_TURNED_BYTES = 16 << 20  # A column-major array is turned into rows this much at a time.
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, SyntaxError, TypeError, struct.error, zlib.error)
 
@@ -38,7 +47,7 @@ Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # shape, column-major, type
 
 
-def read_npz(path: Path, _: Spec) -> Samples:
+def read_npz(path: Path, spec: Spec) -> Samples:
     arrays: dict[str, Stored] = {}
     with _reading(str(path)), zipfile.ZipFile(path) as archive, path.open("rb") as raw:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
@@ -48,11 +57,11 @@ def read_npz(path: Path, _: Spec) -> Samples:
             start = offset if member.compress_type == zipfile.ZIP_STORED else None
             name, opener = member.filename.removesuffix(".npy"), partial(_open_member, path, member)
             arrays[name] = ArrayFile(f"{path}, array {name!r}", path, opener, _npy_header, start)
-    return _paired(path, arrays)
+    return _paired(path, arrays, spec)
 
 
-def read_npy_folder(path: Path, _: Spec) -> Samples:
-    return _paired(path, {file.stem: _whole_file(file, _npy_header) for file in npy_files(path)})
+def read_npy_folder(path: Path, spec: Spec) -> Samples:
+    return _paired(path, {file.stem: _whole_file(file, _npy_header) for file in npy_files(path)}, spec)
 
 
 def npy_files(folder: Path) -> list[Path]:
@@ -65,7 +74,9 @@ def is_idx(path: Path) -> bool:
     return len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_TYPES and magic[3] > 0
 
 
-def read_idx(path: Path, _: Spec) -> Samples:
+def read_idx(path: Path, spec: Spec) -> Samples:
+    if not spec.needs_labels:
+        return _paired(path, {"x": _whole_file(path, _idx_header)}, spec)
     if "images" not in path.name:
         raise MoniquaError(
             f"{path} does not have 'images' in its name. Give the images file, like "
@@ -75,7 +86,7 @@ def read_idx(path: Path, _: Spec) -> Samples:
     labels = next((file for end in ("", ".gz") if (file := path.with_name(name + end)).is_file()), None)
     if labels is None:
         raise MoniquaError(f"{path} has no labels. Put {name} or {name}.gz beside it.")
-    return _paired(path, {"x": _whole_file(path, _idx_header), "y": _whole_file(labels, _idx_header)})
+    return _paired(path, {"x": _whole_file(path, _idx_header), "y": _whole_file(labels, _idx_header)}, spec)
 
 
 @dataclass(frozen=True)
@@ -129,9 +140,22 @@ class ArrayFile:
                 for piece in self._pieces(rows, skip):
                     kept[at : at + len(piece)], at = piece, at + len(piece)
                 return kept
-            file = self._unpacked(skip) if self.start is None else self.path.open("rb")
-            mapped = _Mapped(self.name, file, (self.start or 0) + skip, self._header[0], rows)
-        return mapped[np.arange(len(rows))] if small else mapped
+            file = self._unpacked(skip) if self.start is None else self.path.open("rb", buffering=0)
+            offset = (self.start or 0) + skip
+            return self._turned(file, offset, rows) if fortran else _OnDisk(self, file, offset, rows)
+
+    def _turned(self, file: IO[bytes], offset: int, rows: Array) -> Rows:
+        """A column-major array, copied into rows, since each of its samples lies all over the file."""
+        count, sides = self.shape[0], self.shape[1:]
+        values, turned = FileRows(file, offset, np.empty(0, self.dtype)), Spool(self.dtype, *sides)
+        for start in range(0, count, step := max(1, _TURNED_BYTES // row_bytes(self))):
+            end = min(start + step, count)
+            columns = np.stack(
+                [values.stretch(at + start, at + end) for at in range(0, prod(self.shape), count)]
+            )
+            first, last = np.searchsorted(rows, [start, end])
+            turned.append(columns.reshape(*sides[::-1], -1).T[rows[first:last] - start])
+        return turned
 
     def _pieces(self, rows: Array, skip: int) -> Iterator[Array]:
         step = max(1, CHUNK_BYTES // row_bytes(self))
@@ -154,7 +178,7 @@ class ArrayFile:
                 f"{self.name} unpacks to {size >> 20:,} MiB, more than {folder} has free. "
                 "Save it uncompressed, or set TMPDIR to a larger disk."
             )
-        copy = tempfile.TemporaryFile()  # noqa: SIM115 - the _Mapped that reads it closes it
+        copy = tempfile.TemporaryFile()  # noqa: SIM115 - its reader closes it
         with self.opener() as file:
             for _ in range(0, size + 1, CHUNK_BYTES):
                 copy.write(file.read(CHUNK_BYTES))
@@ -162,43 +186,35 @@ class ArrayFile:
         return copy
 
 
-class _Mapped:
-    """Rows that stay on disk. Each fetch maps the file anew, so the pages it touched do not pile up."""
+class _OnDisk:
+    """Rows that stay in their file, which another program may save over at any time."""
 
-    def __init__(self, name: str, file: IO[bytes], offset: int, header: Header, rows: Array) -> None:
-        shape, fortran, self.dtype = header
-        self.shape = (len(rows), *shape[1:])
-        self._name, self._rows = name, rows
-        self._map = partial(np.memmap, file, self.dtype, "r", offset, shape, "F" if fortran else "C")
-        self._file = file
+    def __init__(self, array: ArrayFile, file: IO[bytes], offset: int, rows: Array) -> None:
+        self.dtype, self.shape = array.dtype, (len(rows), *array.shape[1:])
+        self._name, self._rows, self._stored = array.name, rows, FileRows(file, offset, array)
         self._saved = self._version()
-        weakref.finalize(self, file.close)
 
     def _version(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
+        status = os.fstat(self._stored.file.fileno())
         return status.st_size, status.st_mtime_ns
 
-    def _require_unchanged(self) -> None:
-        # If the file was replaced, the labels in memory would be paired with the new samples.
-        if self._version() != self._saved:
-            raise DataChangedError(f"{self._name} was saved over while in use. Try again.")
-
     def __getitem__(self, rows: Array) -> Array:
-        values, wanted = np.empty((len(rows), *self.shape[1:]), self.dtype), self._rows[rows]
-        regions = np.unique(wanted * row_bytes(self) // _REGION_BYTES, return_inverse=True)[1]
-        self._require_unchanged()
         with _reading(self._name):
-            for turn in range(regions.max(initial=-1) // _REGIONS_A_MAP + 1):
-                now = regions // _REGIONS_A_MAP == turn
-                values[now] = self._map()[wanted[now]]
-        self._require_unchanged()
-        return values
+            try:
+                return self._stored[self._rows[rows]]
+            finally:
+                # If the file was replaced, the labels in memory would be paired with the new samples.
+                if self._version() != self._saved:
+                    raise DataChangedError(f"{self._name} was saved over while in use. Try again.")
 
 
-def _paired(path: Path, arrays: dict[str, Stored]) -> Samples:
+def _paired(path: Path, arrays: dict[str, Stored], spec: Spec) -> Samples:
     if len(arrays) > MAX_ARRAYS:
         raise MoniquaError(f"{path} holds over {MAX_ARRAYS} arrays. Stack the samples into x, and y.")
     label = next((name for name in LABEL_NAMES if name in arrays), None)
+    if not spec.needs_labels and (inputs := {name: arrays[name] for name in arrays if name != label}):
+        unlabelled = Samples(path, inputs, no_labels(0), labelled=False)
+        return replace(unlabelled, labels=no_labels(pair_inputs(unlabelled, spec)[0][1].shape[0]))
     if label is None or len(arrays) < 2:
         raise MoniquaError(
             f"{path} holds {listing(arrays) or 'no arrays'}. It needs the samples as x (or one array for "

@@ -10,7 +10,8 @@ import numpy as np
 
 from moniqua._util.arrays import Array
 
-_BLANKS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "\u2013", "\u2014", "?"])
+_NEVER_NAMES = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "?"])
+_BLANKS = _NEVER_NAMES | {"none", "-", "--", "\u2013", "\u2014"}
 TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _LARGEST = float(np.finfo(np.float32).max)
 _MAX_NUMBER_LENGTH = 64
@@ -26,6 +27,11 @@ _FORMS = {
     )
     for mark, other in (".,", ",.")
 }
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_TIME = re.compile(
+    rf"\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?:\d\d|\d\d?[- ]{_MONTH}[- ,]+\d\d|{_MONTH}\.? \d\d?,? \d{{4}}"
+    rf"|[a-z]{{3,9}},? (\d\d? {_MONTH}|{_MONTH} +\d)|\d{{8}}t\d{{4}}|\d{{4}}-(0[1-9]|1[0-2])$"
+)
 
 
 class AmbiguousNumber(ValueError):
@@ -34,6 +40,15 @@ class AmbiguousNumber(ValueError):
 
 def is_blank(cell: str) -> bool:
     return cell.strip().lower() in _BLANKS
+
+
+def is_no_name(cell: str) -> bool:
+    """Whether a cell is blank even among the names of classes, where "none" and "-" are names too."""
+    return cell.strip().lower() in _NEVER_NAMES
+
+
+def is_time(cell: str) -> bool:
+    return bool(_TIME.match(cell.strip().lower()))
 
 
 def number(cell: str, mark: str | None = ".") -> float:
@@ -68,6 +83,51 @@ def numbers(cells: Sequence[str], mark: str | None) -> Array:
     return np.fromiter(map(known.__getitem__, cells), np.float64, len(cells))
 
 
+def bounded(values: Array) -> Array:
+    """Marks in place, with infinity, the values that float32 cannot hold."""
+    values[np.abs(values) > _LARGEST] = np.inf
+    return values
+
+
+class Missing:
+    """The cells that a user has said mean "no reading". A number matches however it is spelt."""
+
+    def __init__(self, codes: Sequence[str]) -> None:
+        self.words = [code for code in codes if not is_number(code)]
+        self.values = [value for code in codes if is_number(code) for value in numbers([code], ".").tolist()]
+        self._keys = {code.strip().casefold() for code in self.words}
+
+    def __contains__(self, cell: str) -> bool:
+        if cell.strip().casefold() in self._keys:
+            return True
+        return bool(self.values) and is_number(cell) and _number_or_infinity(cell, ".") in self.values
+
+    def numbers(self, cells: Sequence[str], mark: str | None) -> Array:
+        if self._keys:
+            cells = ["" if cell.strip().casefold() in self._keys else cell for cell in cells]
+        return self.blanked(numbers(cells, mark))
+
+    def blanked(self, values: Array) -> Array:
+        return blanked(values, self.values)
+
+
+NO_CODES = Missing(())
+
+
+def blanked(values: Array, codes: Iterable[float]) -> Array:
+    """Turns the codes into NaN, in place. They are compared as float32, as a standalone export must."""
+    for code in codes:
+        values[values.astype(np.float32) == np.float32(code)] = np.nan
+    return values
+
+
+def marks_are_plain(columns: Sequence[Sequence[str]]) -> bool:
+    """Whether these cells settle the decimal marks, so that more rows need not be asked."""
+    votes = [_vote(cells) for cells in columns]
+    unsettled = (cell for cells, vote in zip(columns, votes, strict=True) if not vote for cell in cells)
+    return any(votes) and not any(_AMBIGUOUS.fullmatch(cell.strip()) for cell in unsettled)
+
+
 def decimal_marks(columns: Sequence[Sequence[str]], delimiter: str) -> list[str | None]:
     """Each column's decimal mark, voted by its unambiguous cells, or by the whole table's if it has none."""
     votes = [_vote(cells) for cells in columns]
@@ -91,8 +151,7 @@ def _plain_numbers(cells: Sequence[str], mark: str | None) -> Array | None:
         values = np.fromiter(map(float, cells), np.float64, len(cells))
     except ValueError:
         return None
-    values[np.abs(values) > _LARGEST] = np.inf
-    return values
+    return bounded(values)
 
 
 def _number_or_infinity(cell: str, mark: str | None) -> float:

@@ -1,190 +1,242 @@
 """Deciding once, from the sample tables, what a job does with each column."""
 
-import re
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, cycle
+from math import ceil
 from pathlib import Path
 
 import numpy as np
 
+from moniqua._util.arrays import Array
 from moniqua.data import cells
-from moniqua.data.names import class_key, fold, listing, quoted
-from moniqua.data.settings import Column
-from moniqua.data.sheets import Block, Sheet
-from moniqua.data.tables import labelled, no_labels
+from moniqua.data.clock import Clock, is_time_of_day, pace
+from moniqua.data.faults import Faults
+from moniqua.data.labels import LabelReader, unlabelled_error
+from moniqua.data.names import listing, quoted
+from moniqua.data.profiles import Profile
+from moniqua.data.settings import Column, DataSettings
+from moniqua.data.sheets import Sheet, open_sheets, table_files
 from moniqua.errors import MoniquaError
 
-MAX_CATEGORIES = 64
-_MAX_SPELLINGS = 4 * MAX_CATEGORIES  # several spellings may be one category
+SURVEY_BYTES = 64 << 20  # Of a larger sample, blocks from all over it that make this much are profiled.
 _USUAL_LABELS = ("label", "class", "target", "y")
-_ID_NAME = re.compile(r"(.* )?(id|uuid|guid)|index|idx|row|serial( no| number)?|#|unnamed: \d+")
-_TIME_NAME = re.compile(r"(.* )?(time|epoch|ts)( .*)?|t")  # which may also name a duration
-_DATE_NAME = re.compile(r"(.* )?(time ?stamp|date|datetime)( .*)?")
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_TIME = re.compile(
-    rf"\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?:\d\d|\d\d?[- ]{_MONTH}[- ,]+\d\d|{_MONTH}\.? \d\d?,? \d{{4}}"
-)
-_EPOCH_SECONDS = 1e9  # the year 2001
-_MIN_RUN = 20  # a column with fewer rows could be in rising order by chance
+_FORECAST_VALUES = 10  # A number with more values than this is forecast as an amount, and not as a class.
+_MOST_STEPS = 200_000
+_MIN_LOG_ROWS = 100
+_SMOOTH = 0.8  # In a log, a column's neighbouring rows correlate at least this much.
+
+
+@dataclass(frozen=True)
+class Plan:
+    label: list[str]
+    columns: list[Column]
+    time: list[str] = field(default_factory=list)
+    period: float = 0.0
+    max_gap: float = 0.0
+    amounts: bool = False  # whether the labels plainly are amounts
+    notes: list[str] = field(default_factory=list)
 
 
 def survey_columns(
     paths: Sequence[Path],
-    label: Sequence[str],
+    data: DataSettings,
     ignore: Collection[str] = (),
     keep: Collection[str] = (),
     width: int | None = None,
-) -> tuple[list[str], list[Column]]:
-    """The label columns, and a plan for each other one. `width` is how many inputs the model takes."""
-    sheets = [Sheet(path, [*(label or _USUAL_LABELS), *ignore, *keep]) for path in paths]
-    first = sheets[0]
-    labels = [first.header[first.place(name)] for name in label or [_usual_label(first)]]
-    ignored, kept = ({first.place(name) for name in names} for names in (ignore, keep))
+) -> Plan:
+    """`data` holds what the user stated, and `width` is how many inputs the model takes from a row."""
+    expected = [*(data.label or _USUAL_LABELS), *data.time, *ignore, *keep]
+    narrow = bool(data.window or data.reconstruct)
+    sheets = chain.from_iterable(open_sheets(path, expected, narrow) for path in paths)
+    first = next(sheets)
+    named = [first.header[first.place(name)] for name in data.label or _usual_label(first, data.reconstruct)]
+    labels, time = [] if data.reconstruct else named, [first.header[first.place(name)] for name in data.time]
+    ignored, kept = ({first.header[first.place(name)] for name in names} for names in (ignore, keep))
     profiles = {
-        name: _Profile(name, at in kept)
+        name: Profile(name, name in kept, at < first.row_names)
         for at, name in enumerate(first.header)
-        if name not in labels and at not in ignored
+        if name in labels or name not in ignored
     }
-    rows = 0
-    for sheet in sheets:
-        label_places = [sheet.place(name) for name in labels]
-        present = [p for p in profiles.values() if sheet.has(p.name)]
-        places = [sheet.place(profile.name) for profile in present]
-        for whole in sheet.blocks():
-            block = labelled(whole, label_places)
-            rows += len(block.rows)
-            for profile, place in zip(present, places, strict=True):
-                profile.add(sheet, block, place)
-    if not rows:
-        raise no_labels(first.path, labels[0])
-    plans = {name: profile.plan() for name, profile in profiles.items()}
-    if width is not None and width != sum(plan.width for plan in plans.values()):
-        # The user's model may have inputs for the constant columns too.
-        wider = {
-            name: profiles[name].as_number() if plan.reason == "constant" else plan
-            for name, plan in plans.items()
-        }
-        plans = wider if width == sum(plan.width for plan in wider.values()) else plans
+    size = sum(file.stat().st_size for path in paths for file in table_files(path))
+    survey = _Survey(data, labels, profiles, ceil(size / SURVEY_BYTES))
+    for sheet in chain([first], sheets):
+        survey.read(sheet)
+    if not survey.rows:
+        survey.faults.refuse_many(0)
+        raise unlabelled_error(first.path, labels)
+    notes = [] if data.missing else _settle_codes(profiles, labels)
+    for profile in profiles.values():
+        profile.settle(profile.missing)
+    clocks = [name for name, one in profiles.items() if name not in named and one.is_clock()]
+    time = time or _usual_time(first, clocks)
+    period, max_gap = _pace(paths, expected, time) if time and data.window else (0.0, 0.0)
+    forecast = [
+        name
+        for name in labels
+        if data.ahead and profiles[name].is_numeric and profiles[name].variety > _FORECAST_VALUES
+    ]
+    fixed = dict.fromkeys(ignored, "--ignore") | dict.fromkeys(
+        set(time) - kept if data.window else (), "time"
+    )
+    fixed |= {name: "label" for name in named if not (data.ahead and name in kept.union(forecast) - ignored)}
+    plans = {
+        name: Column(
+            name=name, use="ignore", reason=fixed[name], missing=one.missing if name in labels else []
+        )
+        if name in fixed
+        else one.as_number()
+        if name in forecast
+        else one.plan()
+        for name, one in (dict.fromkeys(ignored, Profile("")) | profiles).items()
+    }
+    plans = _for_width(plans, profiles, labels, width)
     columns = [
-        plans.get(name) or Column(name=name, use="ignore", reason="--ignore")
+        plans[name]
         for at, name in enumerate(first.header)
+        if not (name in labels and plans[name].reason and not plans[name].missing)
         # Spreadsheets save empty columns past the table's edge.
-        if name not in labels
-        and not (name == f"column {at + 1}" and name in plans and not profiles[name].filled)
+        and not (name == f"column {at + 1}" and plans[name].reason == "empty")
     ]
     if not any(column.width for column in columns):
         raise MoniquaError(
             f"{first.path} has no column to learn from: {left_out(columns)}. Name one with --keep to use it."
         )
-    return labels, columns
+    if not data.window and survey.looks_like_a_log(columns, bool(time), len(table_files(paths[0])) > 1):
+        notes.append(
+            "This looks like a log, whose rows follow on from each other. To learn from stretches of it "
+            "and not from single rows, add --window N."
+        )
+    amounts = bool(forecast) or any(profiles[name].has_fractions for name in labels)
+    return Plan(labels, columns, time if data.window else [], period, max_gap, amounts, notes)
 
 
 def left_out(columns: Sequence[Column]) -> str:
     return listing([f"{column.name} ({column.reason})" for column in columns if not column.width])
 
 
-def _usual_label(sheet: Sheet) -> str:
+class _Survey:
+    """Feeds the sample's rows to the profiles of their columns."""
+
+    def __init__(
+        self, data: DataSettings, labels: list[str], profiles: dict[str, Profile], every: int
+    ) -> None:
+        self._data, self._labels, self._profiles = data, labels, profiles
+        self._wanted = cycle([True] + [False] * (every - 1))
+        self._missing = cells.Missing(data.missing)
+        self._start: dict[str, Array] = {}  # the first block of each column
+        self._label_changes = 0.0  # as a share of that block's rows
+        self.faults, self.rows = Faults(), 0
+
+    def read(self, sheet: Sheet) -> None:
+        labels = LabelReader(self._labels, self._data, as_amounts=sheet.looks_numeric).of(sheet)
+        places = {
+            sheet.place(name): profile
+            for name, profile in self._profiles.items()
+            if (sheet.has(name) or name in self._labels) and not profile.is_settled
+        }
+        numbers = set(places)  # A column leaves these two once it is settled.
+        texts = {at for at in places if not sheet.looks_numeric(at)}
+        for whole in sheet.blocks(numbers, texts, self.faults, self._missing, self._wanted):
+            known = labels.known(whole)
+            block = whole if self._data.ahead else whole.only(known)
+            if not len(block.rows):
+                continue
+            if not self.rows:
+                self._start = {places[at].name: values for at, values in block.numbers.items()}
+                keys = [block.texts.get(at, block.numbers[at]) for at in labels.places]
+                self._label_changes = sum(np.count_nonzero(key[1:] != key[:-1]) / len(key) for key in keys)
+            self.rows += int(known.sum())
+            for at in sorted(numbers):
+                places[at].add(sheet, block, at, self._missing)
+                if places[at].is_settled and at not in labels.places:
+                    numbers.remove(at)
+                    texts.discard(at)
+
+    def looks_like_a_log(self, columns: list[Column], timed: bool, several: bool) -> bool:
+        """It has times, smooth readings and lasting labels, or two of the three."""
+        series = [self._start.get(column.name, np.zeros(0)) for column in columns if column.use == "number"]
+        series = [values[np.isfinite(values)] for values in series]
+        smooth = [np.diff(x).var() < 2 * (1 - _SMOOTH) * x.var() for x in series if len(x) >= _MIN_LOG_ROWS]
+        lasting = bool(self._labels) and self._label_changes < 0.1
+        return bool(smooth) and (timed or several) + (2 * sum(smooth) >= len(smooth)) + lasting >= 2
+
+
+def _usual_label(sheet: Sheet, optional: bool) -> list[str]:
     for name in _USUAL_LABELS:
         if sheet.has(name) and not (name == "y" and sheet.has("x")):  # beside x, y is a coordinate
-            return name
+            return [name]
+    if optional:
+        return []
     raise MoniquaError(
         f"Which column of {sheet.path} is the label? Name it with --label. It has {listing(sheet.header)}."
     )
 
 
-class _Profile:
-    """What one column holds, gathered a block at a time."""
+def _usual_time(sheet: Sheet, clocks: list[str]) -> list[str]:
+    """The first column of times. A column of dates alone takes along one of the times of day."""
+    firsts = {name: "".join(sheet.first_cells(sheet.place(name))[:1]) for name in clocks}
+    hours = [name for name, cell in firsts.items() if is_time_of_day(cell)]
+    days = [name for name, cell in firsts.items() if name not in hours and cells.is_time(cell)]
+    if days and hours and ":" not in firsts[days[0]]:
+        return [days[0], hours[0]]
+    return clocks[:1]
 
-    def __init__(self, name: str, wanted: bool) -> None:
-        self.name, self._wanted = name, wanted
-        self._numbers = self._words = self._times = 0
-        self._mean = self._squares = 0.0
-        self._low, self._high = np.inf, -np.inf
-        self._rising = self._counting = True
-        self._values: Counter[str] = Counter()
-        self._first_word: MoniquaError | None = None
-        self._digits = False
 
-    @property
-    def filled(self) -> int:
-        return self._numbers + self._words
+def _pace(paths: Sequence[Path], expected: list[str], time: list[str]) -> tuple[float, float]:
+    """The usual step and the longest that is no gap, from the start of each file."""
 
-    def add(self, sheet: Sheet, block: Block, place: int) -> None:
-        texts = block.columns[place]
-        if len(self._values) <= _MAX_SPELLINGS:
-            self._values.update(texts)
-        elif self._words > _MAX_SPELLINGS and not self._numbers and not self._digits:
-            return  # it is free text whatever follows, and parsing each cell is slow
-        values = cells.numbers(texts, sheet.marks[place])
-        words = np.flatnonzero(np.isinf(values))
-        if len(words):
-            self._words += len(words)
-            example = texts[words[0]]
-            error = sheet.bad_cell(block.rows[words[0]], place, example)
-            self._first_word = self._first_word or error
-            self._digits |= cells.is_number(example)  # a number, but ambiguous or too large
-            self._times += len(words) * bool(_TIME.match(example.strip().lower()))
-        if len(values := values[np.isfinite(values)]):
-            steps = np.diff(values)
-            self._rising &= bool((steps >= 0).all())
-            self._counting &= bool((steps == 1).all())
-            self._low, self._high = min(self._low, values.min()), max(self._high, values.max())
-            # Merging means and squared deviations stays exact where the spread is tiny beside the mean.
-            total, shift = self._numbers + len(values), values.mean() - self._mean
-            self._squares += len(values) * (values.var() + shift**2 * self._numbers / total)
-            self._mean += shift * len(values) / total
-            self._numbers = total
+    def steps() -> Iterator[Array]:
+        count = 0
+        for sheet in chain.from_iterable(open_sheets(path, expected, True) for path in paths):
+            clock = Clock(sheet, time)
+            places = (clock.places, []) if clock.numeric else ([], clock.places)
+            if block := next(sheet.blocks(*places, Faults()), None):
+                yield clock.steps(block)[0]
+                count += max(len(block.rows), _MOST_STEPS // 20)
+            if count >= _MOST_STEPS:
+                return
 
-    def plan(self) -> Column:
-        if not self._wanted and (reason := self._useless()):
-            return Column(name=self.name, use="ignore", reason=reason)
-        codes = self._wanted and self._words  # in a kept column, 1, 2 and 2b are categories
-        if (self._numbers >= self._words or self._digits) and not codes:
-            return self.as_number()
-        values = self._categories()
-        if len(values) > MAX_CATEGORIES:
-            raise MoniquaError(
-                f"The column {quoted(self.name)} holds over {MAX_CATEGORIES} different texts, too many for "
-                "a category. Turn it into numbers, or leave it out of --keep."
-            )
-        return Column(name=self.name, use="category", values=values)
+    return pace(np.concatenate([np.zeros(0), *steps()]))
 
-    def as_number(self) -> Column:
-        if self._first_word and (self._numbers or self._digits):
-            raise self._first_word
-        if self._first_word:
-            return Column(name=self.name, use="category", values=self._categories())
-        std = (self._squares / self._numbers) ** 0.5 if self._low < self._high else 1.0
-        # Rounding to float32's nine digits makes the mean independent of the order of the sums.
-        return Column(name=self.name, use="number", mean=float(f"{self._mean:.9g}"), std=float(f"{std:.6g}"))
 
-    def _categories(self) -> list[str]:
-        spellings = {
-            class_key(cell): cell.strip()
-            for cell, _ in reversed(self._values.most_common())
-            if not cells.is_blank(cell)
-        }
-        return [spellings[key] for key in sorted(spellings)]
+def _settle_codes(profiles: dict[str, Profile], labels: list[str]) -> list[str]:
+    """A code that one column shows plainly is looked for in all, since another device may have it there."""
 
-    def _useless(self) -> str:
-        words = re.sub(r"[-.(\[]", " ", fold(re.sub(r"(?<=[a-z])(?=I[Dd]\b)", " ", self.name)))
-        if not self.filled:
-            return "empty"
-        if 2 * self._times > self.filled:
-            return "timestamp"
-        if _ID_NAME.fullmatch(words):
-            return "id"
-        if self._words > self._numbers and not self._digits:
-            distinct = len(self._categories())
-            if distinct > MAX_CATEGORIES or (self.filled >= _MIN_RUN and 2 * distinct > self.filled):
-                return "free text"
-            return "constant" if distinct == 1 and self._words == self._values.total() else ""
-        if self._words:
-            return ""
-        if self._low == self._high:
-            return "constant"
-        clocklike = _TIME_NAME.fullmatch(words), self._low >= _EPOCH_SECONDS
-        rising = self._rising and self._numbers >= _MIN_RUN
-        if _DATE_NAME.fullmatch(words) or all(clocklike) or (any(clocklike) and rising):
-            return "timestamp"
-        return "id" if self._counting and self._numbers >= _MIN_RUN else ""
+    def codes(profile: Profile, known: Collection[float] = ()) -> list[float]:
+        classes = profile.name in labels and not profile.has_fractions and profile.variety <= _FORECAST_VALUES
+        found = profile.codes(known) if profile.is_numeric else []
+        return [code for code in found if code < -1 or not classes]
+
+    known = {code for profile in profiles.values() for code in codes(profile)}
+    counts = {name: one.settle(codes(one, known) if known else []) for name, one in profiles.items()}
+    if not (holders := [name for name, count in counts.items() if count]):
+        return []
+    shown = ",".join(f"{code:.12g}" for code in sorted(known))
+    return [
+        f'{shown} is taken to mean "no reading", in {sum(counts.values()):,} cell(s) of {listing(holders)}. '
+        "To choose the codes yourself, add --missing A,B, or --missing NA for none."
+    ]
+
+
+def _for_width(
+    plans: dict[str, Column], profiles: dict[str, Profile], labels: list[str], width: int | None
+) -> dict[str, Column]:
+    """The user's model may have inputs for the constant columns too, or none for the label's own past."""
+    wider = {name: profiles[name].as_number() for name, plan in plans.items() if plan.reason == "constant"}
+    narrower = {
+        name: Column(name=name, use="ignore", reason="label", missing=plans[name].missing) for name in labels
+    }
+    choices = (plans, plans | wider, plans | narrower, plans | wider | narrower)
+    return next((one for one in choices if width == sum(plan.width for plan in one.values())), plans)
+
+
+def described(column: Column) -> str:
+    use = f"ignored ({column.reason})"
+    if column.use == "number":
+        use = f"a number (mean {column.mean:.4g}, std {column.std:.4g}); a blank counts as the mean"
+    elif column.use == "category":
+        use = f"a category, with one input for each of {listing(column.values)}"
+    elif column.reason == "time":
+        use = "the time"
+    return f"Column {quoted(column.name)}: {use}."

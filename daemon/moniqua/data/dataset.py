@@ -17,6 +17,17 @@ _MOST_HELD, _HELD_A_ROOT = 0.1, 4
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
+def held_share(samples: int) -> float:
+    """It only falls as the data grows."""
+    return min(_MOST_HELD, _HELD_A_ROOT / sqrt(samples))
+
+
+def is_held(numbers: Array, share: float, offset: int = 0) -> Array:
+    """Multiples of the golden ratio spread evenly over any stretch, so a sorted file gives every class."""
+    held: Array = (numbers + 1).astype(np.uint32) * _GOLDEN + np.uint32(offset) < share * 2**32
+    return held
+
+
 class Dataset(ABC):
     """One node's checked data. Its batches have the shapes, types and scaling that the model takes."""
 
@@ -58,7 +69,7 @@ class Indexed(Dataset):
     def __init__(
         self,
         read: Callable[[Array], Batch],
-        read_targets: Callable[[Array], Array],
+        read_targets: Callable[[Array], Array] | None,
         rows: Array,
         labels: Array,
         warnings: list[str],
@@ -96,6 +107,8 @@ class Indexed(Dataset):
 
     def targets(self) -> Iterator[Array]:
         """Every target once, in bounded pieces, without reading the inputs."""
+        if not self._read_targets:
+            return iter(())
         size = max(1, CHUNK_BYTES // self._read_targets(self._rows[:1]).nbytes)
         return (self._read_targets(self._rows[start : start + size]) for start in range(0, len(self), size))
 
@@ -106,12 +119,8 @@ class Indexed(Dataset):
         return self._part(~held), self._part(held)
 
     def _spread_share(self) -> Array:
-        """A row's number alone decides, and the share only falls, so no row that has trained is ever held.
-
-        Multiples of the golden ratio spread evenly over any stretch, so a sorted file gives every class.
-        """
-        share = min(_MOST_HELD, _HELD_A_ROOT / sqrt(len(self)))
-        held: Array = np.arange(1, len(self) + 1, dtype=np.uint32) * _GOLDEN < share * 2**32
+        """A row's number alone decides, and the share only falls, so no row that has trained is ever held."""
+        held = is_held(np.arange(len(self)), held_share(len(self)))
         firsts = np.unique(self._labels, return_index=True)[1]
         if 2 * len(firsts) <= len(self):  # The labels are classes, and the first of one may be its only one.
             held[firsts] = False

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from moniqua._util.arrays import Array
 from moniqua._util.files import Location, as_path
 from moniqua.data.names import listing, quoted
-from moniqua.data.samples import LABEL_NAMES, MEMORY_BYTES, Loaded, Samples, Stored
+from moniqua.data.samples import LABEL_NAMES, MEMORY_BYTES, Loaded, Samples, Stored, no_labels
 from moniqua.data.spec import show_shape
 from moniqua.errors import MoniquaError
 
@@ -48,7 +48,7 @@ class Batches:
     def repeats(self) -> bool:
         return not isinstance(self._source, Iterator)
 
-    def read(self) -> Iterator[Samples]:
+    def read(self, needs_labels: bool = True) -> Iterator[Samples]:
         """One pass. A batch holds the source's own arrays, which it may write over for the next."""
         source = self._source
         items = self._guarded(
@@ -60,18 +60,19 @@ class Batches:
                 return
             name = f"Batch {number} of the source"
             arrays = _named(item, name)
+            require_labels(samples := _samples(arrays, name), needs_labels)
             first = first or {key: array[:0].copy() for key, array in arrays.items()}
             _require_alike(arrays, first, name)
-            if len(arrays["y"]):  # the source may have filtered out a whole batch
-                yield _samples(arrays, name)
+            if len(samples):  # the source may have filtered out a whole batch
+                yield samples
 
-    def gathered(self) -> Samples:
+    def gathered(self, needs_labels: bool = True) -> Samples:
         """One pass as arrays, or as much of it as memory should hold."""
         pieces: list[Named] = []
         rows = size = 0
-        for batch in self.read():
+        for batch in self.read(needs_labels):
             wanted = np.arange(min(len(batch), self.samples - rows))
-            stored = {**batch.inputs, "y": batch.labels}
+            stored = batch.inputs | ({"y": batch.labels} if batch.labelled else {})
             pieces.append({name: array.keep(wanted)[wanted] for name, array in stored.items()})
             rows, size = rows + len(wanted), size + sum(array.nbytes for array in pieces[-1].values())
             if rows == self.samples or size > MEMORY_BYTES:
@@ -98,7 +99,7 @@ class Batches:
 
 
 Source: TypeAlias = Path | Samples | Batches
-Data: TypeAlias = Location | Pair | Batches
+Data: TypeAlias = Location | Pair | Array | Batches  # Inputs alone serve to predict and to reconstruct.
 
 
 def as_source(data: Data, argument: str = "data") -> Source:
@@ -107,17 +108,27 @@ def as_source(data: Data, argument: str = "data") -> Source:
     if isinstance(data, Batches):
         return data
     name = f"`{argument}`"
-    if not isinstance(data, Mapping) and not (isinstance(data, tuple) and len(data) == 2):
+    if not isinstance(data, Mapping | np.ndarray) and not (isinstance(data, tuple) and len(data) == 2):
         raise MoniquaError(f"{name} is {_kind(data)}. Give a path, moniqua.Batches, {_FORMS}.")
     arrays = _named(data, name)
-    if not len(arrays["y"]):
+    if not _count(arrays):
         raise MoniquaError(f"{name} holds no samples. Give one or more.")
     return _samples(arrays, name)  # the caller's own arrays, not copies
 
 
+def require_labels(samples: Samples, needed: bool) -> None:
+    if needed and not samples.labelled:
+        raise MoniquaError(f"{samples.origin} holds {listing(samples.inputs)}, and no labels. Give {_FORMS}.")
+
+
+def _count(arrays: Named) -> int:
+    return len(arrays["y"] if "y" in arrays else next(iter(arrays.values())))
+
+
 def _samples(arrays: Named, name: str) -> Samples:
     stored: dict[str, Stored] = {key: Loaded(array) for key, array in arrays.items()}
-    return Samples(name, labels=stored.pop("y"), inputs=stored)
+    labels = stored.pop("y", None)
+    return Samples(name, stored, labels or no_labels(_count(arrays)), labelled=labels is not None)
 
 
 def _named(item: object, name: str) -> Named:
@@ -127,17 +138,20 @@ def _named(item: object, name: str) -> Named:
     elif isinstance(item, Mapping):
         given = {str(key): value for key, value in item.items()}
         label = next((key for key in LABEL_NAMES if key in given), None)
-        if label is None or len(given) < 2:
+        if len(given) < (2 if label else 1):
             raise MoniquaError(f"{name} holds {listing(given) or 'no arrays'}. Give {_FORMS}.")
-        given["y"] = given.pop(label)
+        given |= {"y": given.pop(label)} if label else {}
+    elif isinstance(item, np.ndarray):
+        given = {"x": item}
     else:
         raise MoniquaError(f"{name} is {_kind(item)}. Give {_FORMS}.")
     arrays = {str(key): _array(value, f"{name}: {quoted(str(key))}") for key, value in given.items()}
     for key, array in arrays.items():
-        if len(array) != len(arrays["y"]):
+        if len(array) != _count(arrays):
             raise MoniquaError(
-                f"{name}: {quoted(key)} has {len(array):,} samples, but there are {len(arrays['y']):,} "
-                "labels. The first axis of each array must count the samples."
+                f"{name}: {quoted(key)} has {len(array):,} samples, but there are {_count(arrays):,} "
+                f"{'labels' if 'y' in arrays else 'in the first'}. "
+                "The first axis of each array must count the samples."
             )
     return arrays
 

@@ -2,21 +2,20 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from moniqua._util.arrays import Array
-from moniqua.data.samples import MEMORY_BYTES, Loaded, Samples, row_bytes
+from moniqua.data.folders import IMAGE_SUFFIXES, files_below, is_clutter, natural_order
+from moniqua.data.pixels import decode, deep_values, full_range, open_image
+from moniqua.data.samples import MEMORY_BYTES, Loaded, Samples, no_labels, row_bytes
 from moniqua.errors import MoniquaError
 
-MAX_PIXELS = 120_000_000
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".jfif")
-_CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir")
 _SURVEYED = 200  # how many pictures are read to choose a new job's size and colours
 _DEFAULT_SIDE = 64
 _DECODERS = min(4, os.cpu_count() or 1)
@@ -24,8 +23,14 @@ _SLOW_PIXELS = 50_000
 _CACHE_OVERHEAD = 400  # bytes that Python spends on keeping one picture
 
 
-def read_images(path: Path, shape: tuple[int, ...]) -> Samples:
-    """`shape` is (height, width) for grey, or (height, width, channels)."""
+def read_images(path: Path, shape: tuple[int, ...], levels: Sequence[float], labelled: bool) -> Samples:
+    """`shape` is (height, width) for grey, or (height, width, channels). `levels` is data.pixel_range."""
+    if not labelled:
+        files, warnings = _any_images(path), list[str]()
+        inputs = Pictures(files, shape, levels, warnings)
+        return Samples(
+            path, {"x": inputs}, no_labels(len(files)), warnings=warnings, photos=files, labelled=False
+        )
     classes, files, labels, others = _listing(path)
     notes = []
     if others:
@@ -33,7 +38,7 @@ def read_images(path: Path, shape: tuple[int, ...]) -> Samples:
             f"Skipped {len(others):,} file(s) that are not in a class folder or not of a known image type, "
             f"such as {others[0]}."
         )
-    pictures = Pictures(files, shape, notes)
+    pictures = Pictures(files, shape, levels, notes)
     return Samples(
         path,
         {"x": pictures},
@@ -41,17 +46,16 @@ def read_images(path: Path, shape: tuple[int, ...]) -> Samples:
         classes,
         lambda row: f"folder {classes[labels[row]]!r}",
         notes,
-        photos=True,
+        photos=files,
     )
 
 
 def usual_shape(paths: list[Path]) -> tuple[int, ...]:
     """The pictures' own size if they all share a small one, with colour if any of them has it."""
-    files = [file for path in paths for file in _listing(path)[1]]
     sizes, colour = set(), False
-    for file in files[:: max(1, len(files) // _SURVEYED)]:
+    for file in _surveyed(paths):
         try:
-            with _open(file) as image:
+            with open_image(file) as image:
                 sizes.add(ImageOps.exif_transpose(image).size if max(image.size) <= _DEFAULT_SIDE else None)
                 colour |= Image.getmodebase(image.mode) != "L"
         except Exception:  # Pillow's decoders raise many types. The reader counts this file later.
@@ -60,13 +64,32 @@ def usual_shape(paths: list[Path]) -> tuple[int, ...]:
     return (height, width, 3) if colour else (height, width)
 
 
+def usual_levels(paths: list[Path]) -> list[float]:
+    """The values of black and white in the pictures that have over 8 bits, or none if there are none."""
+    ends: list[float] = []
+    for file in _surveyed(paths):
+        try:
+            with open_image(file) as image:
+                if (values := deep_values(image)) is not None:
+                    ends += [np.nanmin(values), np.nanmax(values)] if not np.isnan(values).all() else []
+        except Exception:  # Pillow's decoders raise many types. The reader counts this file later.
+            continue
+    return full_range(float(min(ends)), float(max(ends))) if ends else []
+
+
+def _surveyed(paths: list[Path]) -> list[str]:
+    files = [file for path in paths for file in _any_images(path)]
+    return files[:: max(1, len(files) // _SURVEYED)]
+
+
 class Pictures:
-    """Image files as rows of uint8. A row that cannot be decoded is black, and is marked in `broken`."""
+    """Image files as rows of pixels. A row that cannot be decoded is black, and is marked in `broken`."""
 
-    dtype = np.dtype(np.uint8)
-
-    def __init__(self, files: list[str], shape: tuple[int, ...], notes: list[str]) -> None:
-        self.shape = (len(files), *shape)
+    def __init__(
+        self, files: list[str], shape: tuple[int, ...], levels: Sequence[float], notes: list[str]
+    ) -> None:
+        self.shape, self._levels = (len(files), *shape), levels
+        self.dtype: np.dtype[Any] = np.dtype(np.float32 if levels else np.uint8)
         self.broken = np.zeros(len(files), bool)
         self._files, self._notes, self._note = files, notes, ""
         self._cache: dict[int, Array] = {}
@@ -74,10 +97,10 @@ class Pictures:
         self._lock = threading.Lock()
 
     def keep(self, rows: Array) -> "Pictures":
-        return Pictures([self._files[row] for row in rows], self.shape[1:], self._notes)
+        return Pictures([self._files[row] for row in rows], self.shape[1:], self._levels, self._notes)
 
     def __getitem__(self, rows: Array) -> Array:
-        batch = np.zeros((len(rows), *self.shape[1:]), np.uint8)
+        batch = np.zeros((len(rows), *self.shape[1:]), self.dtype)
         missing: dict[int, list[int]] = {}  # each row's places in the batch
         for at, row in enumerate(rows.tolist()):
             if row in self._cache:
@@ -93,9 +116,9 @@ class Pictures:
 
     def _load(self, row: int) -> Array | int:
         try:
-            with _open(self._files[row]) as image:
+            with open_image(self._files[row]) as image:
                 self._slow = image.width * image.height > _SLOW_PIXELS
-                pixels = _decode(image, self.shape[1:])
+                pixels = decode(image, self.shape[1:], self._levels)
         except Exception as error:  # Pillow's decoders raise many types
             self._mark(row, error)
             return 0
@@ -117,39 +140,33 @@ class Pictures:
                 self._notes.append(self._note)
 
 
-def _open(file: str) -> Image.Image:
-    image = Image.open(file, formats=_FORMATS)
-    if image.width * image.height > MAX_PIXELS:
-        image.close()
-        raise ValueError(f"over {MAX_PIXELS:,} pixels")
-    return image
+def _any_images(path: Path) -> list[str]:
+    """One image, or all those below a folder, however they are laid out."""
+    found = files_below(path) if path.is_dir() else [str(path)]
+    if not (files := [file for file in found if file.lower().endswith(IMAGE_SUFFIXES)]):
+        raise _no_images(path)
+    return sorted(files, key=natural_order)
 
 
-def _decode(image: Image.Image, shape: tuple[int, ...]) -> Array:
-    height, width = shape[:2]
-    # JPEG can decode at 1/2 to 1/8 of its size. Twice the target leaves the filter enough to work on.
-    image.draft(None, (2 * max(height, width),) * 2)
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:  # as a viewer shows it: the colour under a clear pixel is arbitrary
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB" if shape[2:] == (3,) else "L")
-    return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)).reshape(shape)
+def _no_images(path: Path) -> MoniquaError:
+    return MoniquaError(
+        f"{path} holds no tables, no .npy files and no class folders of images. Lay images out like "
+        f"{Path('photos', 'cat', '1.jpg')}, or give the path of one data file."
+    )
 
 
 def _listing(path: Path) -> tuple[list[str], list[str], list[int], list[str]]:
     """Class names, image files, each file's class, and the files passed over."""
     classes: list[str] = []
     files, labels, others = [], [], []
-    for entry in sorted(path.iterdir()):
-        if _is_clutter(entry.name):
+    for entry in sorted(path.iterdir() if path.is_dir() else ()):
+        if is_clutter(entry.name):
             continue
         if not entry.is_dir():
             others.append(str(entry))
             continue
-        for file in _files_below(entry):
-            if file.lower().endswith(_SUFFIXES):
+        for file in files_below(entry):
+            if file.lower().endswith(IMAGE_SUFFIXES):
                 files.append(file)
                 labels.append(len(classes))
             else:
@@ -157,23 +174,7 @@ def _listing(path: Path) -> tuple[list[str], list[str], list[int], list[str]]:
         if labels and labels[-1] == len(classes):
             classes.append(entry.name)
     if not files:
-        raise MoniquaError(
-            f"{path} holds no .npy files and no class folders of images. Lay images out like "
-            f"{path / 'cat' / '1.jpg'}, or give the path of one data file."
-        )
+        raise _no_images(path)
     if "train" in classes and {"val", "valid", "validation", "test"} & set(classes):
         raise MoniquaError(f"{path} holds splits, not classes. Give one of them, like {path / 'train'}.")
     return classes, files, labels, others
-
-
-def _files_below(folder: Path) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
-        raise error
-
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = sorted(name for name in folders if not _is_clutter(name))
-        yield from (f"{parent}{os.sep}{name}" for name in sorted(names) if not _is_clutter(name))
-
-
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in _CLUTTER

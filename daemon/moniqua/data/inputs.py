@@ -5,6 +5,7 @@ from math import isqrt, prod
 import numpy as np
 
 from moniqua._util.arrays import Array
+from moniqua.data.faults import ContentError
 from moniqua.data.names import listing, quoted
 from moniqua.data.samples import Rows, Samples, Stored, chunks
 from moniqua.data.settings import DataSettings
@@ -77,20 +78,24 @@ class Feed:
                 f"{self._what} number {array.shape[0]:,}, but there are {len(samples):,} labels. "
                 "Save one label for each sample, along the first axis."
             )
-        self._order, self._shape = self._arrangement(array.shape[1:])
-        self._scale = self._scaling(array, data)
+        self.order, self.shape = self._arrangement(array.shape[1:], bool(data.window))
+        self.scale = self._scaling(array, data)  # a factor and a term
 
     def __call__(self, values: Array) -> Array:
-        if self._order:
-            values = values.transpose(self._order)
-        batch = values.astype(self._wanted.dtype, order="C", copy=False).reshape(len(values), *self._shape)
-        return batch if self._scale is None else batch * self._scale[0] + self._scale[1]
+        if self.order:
+            values = values.transpose(self.order)
+        if self._samples.photos and values.dtype.kind == "f" and self._wanted.dtype.kind != "f":
+            values = values.round().clip(0, 255)
+        batch = values.astype(self._wanted.dtype, order="C", copy=False).reshape(len(values), *self.shape)
+        return batch if self.scale is None else batch * self.scale[0] + self.scale[1]
 
-    def check(self, kept: Rows, rows: Array) -> None:
+    def check(self, kept: Rows, rows: Array | range) -> None:
         """Refuse any value that the model's input cannot hold. `rows` are the rows' numbers in the file."""
         dtype, limit = self._wanted.dtype, self._wanted.table_rows
         if kept.dtype.kind != "f" and np.can_cast(kept.dtype, dtype) and limit is None:
             return
+        if self._samples.photos or (self._samples.table and dtype in (np.float32, np.float64)):
+            return  # Their readers have seen to it.
         for at, values in chunks(kept):
             with np.errstate(all="ignore"):
                 cast = values.astype(dtype, copy=False)
@@ -100,12 +105,11 @@ class Feed:
             if not good.all():
                 first = tuple(np.argwhere(~good)[0])
                 takes = f"finite {dtype} values" if limit is None else f"whole numbers from 0 to {limit - 1}"
-                raise MoniquaError(
-                    f"{self._samples.where(rows[at[first[0]]])} holds {values[first]}, but the input "
-                    f"{quoted(self._wanted.name)} takes {takes}. Correct or remove the sample."
-                )
+                where = self._samples.where(rows[at[first[0]]])
+                fault = f"the input {quoted(self._wanted.name)} takes {takes}. Correct or remove the sample."
+                raise ContentError(f"{where} holds {values[first]}, but {fault}", f"{where}: {fault}")
 
-    def _arrangement(self, have: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _arrangement(self, have: tuple[int, ...], window: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The transposition, if any, and the shape that fit a sample to the input. It never guesses."""
         want = self._wanted.shape
         if want is None or fits(have, want):
@@ -119,6 +123,8 @@ class Feed:
         for sides in (core, square, *([(size,)] if want == (size,) else [])):
             if (shape := padded(sides, want)) is not None:
                 return (), shape
+        if window and len(have) == 2 and (shape := padded(core[::-1], want)) is not None:
+            return (0, 2, 1), shape  # PyTorch's Conv1d takes the columns first.
         raise MoniquaError(
             f"{self._what} have shape {show_shape(have)}, but the model takes {show_shape(want)}. "
             "Give data of that shape, or make the job from this data."
@@ -127,7 +133,7 @@ class Feed:
     def _scaling(self, array: Stored, data: DataSettings) -> tuple[Array, Array] | None:
         if self._wanted.dtype.kind != "f":
             return None
-        pixels = self._samples.photos or is_pixels(array, self._wanted)
+        pixels = bool(self._samples.photos) or is_pixels(array, self._wanted)
         if data.normalize == "unstated" and pixels:
             raise MoniquaError(
                 f"{self._samples.origin} holds pixels from 0 to 255, and the model does not say how it wants "
@@ -145,7 +151,7 @@ class Feed:
             return None
         if data.columns:
             raise MoniquaError('For a table, data.normalize is "none" or "standard".')
-        if array.dtype.kind == "f":
+        if array.dtype.kind == "f" and not self._samples.photos:
             raise MoniquaError(
                 f"{self._what} are {array.dtype}, but data.normalize scales whole pixels from 0 to 255. "
                 "Save them as uint8, or scale them yourself and set data.normalize=none."
@@ -156,21 +162,24 @@ class Feed:
     def _by_column(self, data: DataSettings) -> tuple[Array, Array]:
         """For arrays that stand in for the job's table. A category's inputs stay 0 and 1."""
         widths = [column.width for column in data.columns]
-        if sum(widths) != prod(self._shape):
+        if sum(widths) * (rows := max(data.window, 1)) != prod(self.shape):
             raise MoniquaError(
-                f"{self._what} have shape {show_shape(self._shape)}, but the job's columns make "
-                f"{sum(widths)} inputs. Give one value for each, in the order of data.columns."
+                f"{self._what} have shape {show_shape(self.shape)}, but the job's columns make "
+                f"{sum(widths) * rows} inputs. Give one value for each, in the order of data.columns."
             )
         scales = [(one.mean, one.std) if one.use == "number" else (0, 1) for one in data.columns]
-        mean, std = np.repeat(scales, widths, axis=0).T.reshape(2, *self._shape)
+        each = np.repeat(scales, widths, axis=0).T
+        columns_first = rows != sum(widths) and squeezed(self.shape)[:-1] == (sum(widths),)
+        each = np.repeat(each, rows, axis=1) if columns_first else np.tile(each, rows)
+        mean, std = each.reshape(2, *self.shape)
         return (1 / std).astype(self._wanted.dtype), (-mean / std).astype(self._wanted.dtype)
 
     def _per_channel(self, values: list[float]) -> Array:
-        if len(values) == 1 or (len(self._shape) == 3 and self._shape[0] != len(values) == self._shape[2]):
+        if len(values) == 1 or (len(self.shape) == 3 and self.shape[0] != len(values) == self.shape[2]):
             return np.array(values)
-        if len(self._shape) == 3 and self._shape[0] == len(values):
+        if len(self.shape) == 3 and self.shape[0] == len(values):
             return np.array(values)[:, None, None]
         raise MoniquaError(
             f"data.normalize is for {len(values)} channels, but the model takes samples of shape "
-            f"{show_shape(self._shape)}. Give one mean and std for each channel."
+            f"{show_shape(self.shape)}. Give one mean and std for each channel."
         )

@@ -1,21 +1,30 @@
 """Opens data for a job. Every check is made here, so that bad data fails before training starts."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from moniqua._util.arrays import Array, Batch
 from moniqua.data.dataset import Dataset, Indexed
 from moniqua.data.given import Batches, Source
 from moniqua.data.inputs import Feed, pair_inputs
-from moniqua.data.samples import Samples
+from moniqua.data.names import class_key
+from moniqua.data.samples import Samples, Stored, whole
 from moniqua.data.shards import Shard, split_indices
 from moniqua.data.sources import read_samples
 from moniqua.data.spec import Spec
+from moniqua.data.spool import View
 from moniqua.data.statistics import draw_inputs, unit_warnings
 from moniqua.data.stream import Stream
-from moniqua.data.targets import Targets
+from moniqua.data.targets import Targets, reproduced
+from moniqua.data.windows import Cut, Keys, Windows
 from moniqua.errors import MoniquaError
 
+MOST_INDEXED = 500_000  # A table with more rows than this is too long to keep a few numbers for each.
 _UNIT_CHECK_VALUES = 100_000  # enough input values to tell their unit
+
+Inputs = dict[str, Array]
+Reader = Callable[[Array], tuple[Array, Inputs]]  # from rows to those that could be read, and their inputs
 
 
 def open_data(source: Source, spec: Spec, shard: Shard | None = None, seed: int = 0) -> Dataset:
@@ -26,28 +35,99 @@ def open_data(source: Source, spec: Spec, shard: Shard | None = None, seed: int 
     return Stream(source, spec)
 
 
-def fit(samples: Samples, spec: Spec, shard: Shard | None = None, seed: int = 0) -> Indexed:
-    arrays = {wanted.name: (wanted, array) for wanted, array in pair_inputs(samples, spec)}
-    feeds = {name: Feed(wanted, array, samples, spec.data) for name, (wanted, array) in arrays.items()}
-    targets = Targets(samples, spec)
-    keys = targets.keys()
-    rows = np.arange(len(samples))
+def fit(samples: Samples, spec: Spec, shard: Shard | None = None, seed: int = 0) -> Dataset:
+    dataset = (_windows if _is_cut(samples, spec) else _indexed)(samples, spec, shard, seed)
+    if spec.data.magnitude:
+        dataset.warnings += unit_warnings(
+            draw_inputs([dataset], seed, _UNIT_CHECK_VALUES), spec, samples.origin
+        )
+    return dataset
+
+
+def each_input(samples: Samples, spec: Spec, batch_size: int) -> Iterator[tuple[Array, Inputs]]:
+    """The row at which each readable sample ends, and the model's inputs for it. It needs no labels."""
+    if _is_cut(samples, spec):
+        keys = _spellings(samples) if samples.labelled else None
+        cut = Cut(samples, spec.data, keys, classes=bool(keys))
+        read, count, rows = _window_reader(samples, spec, cut), len(cut), cut.starts.__getitem__
+    else:
+        read, count, rows = _row_reader(_feeds(samples, spec), np.arange(len(samples))), len(samples), np.asarray
+    for first in range(0, count, batch_size):
+        readable, inputs = read(rows(np.arange(first, min(first + batch_size, count))))
+        if len(readable):
+            yield readable + (max(spec.data.window - 1, 0) if samples.table else 0), inputs
+
+
+def _is_cut(samples: Samples, spec: Spec) -> bool:
+    return bool(samples.table and (spec.data.window or len(samples) > MOST_INDEXED))
+
+
+def _indexed(samples: Samples, spec: Spec, shard: Shard | None, seed: int) -> Dataset:
+    rows, feeds = np.arange(len(samples)), _feeds(samples, spec)
+    targets = None if spec.data.reconstruct else Targets(samples, spec)
+    keys = targets.keys() if targets else np.zeros(len(rows))
     if shard:
         rows = split_indices(keys, shard.parts, shard.split, seed)[shard.index]
-    labels = targets.keep(rows)
-    kept = {name: array.keep(rows) for name, (_, array) in arrays.items()}
+    labels = targets.keep(rows) if targets else None
+    read = _with_targets(_row_reader(feeds, rows), labels, spec)
+    # The list of warnings is shared, since the reader of photos adds to it later.
+    return Indexed(read, labels, np.arange(len(rows)), keys[rows], samples.warnings)
+
+
+def _windows(samples: Samples, spec: Spec, shard: Shard | None, seed: int) -> Dataset:
+    keys = None if spec.data.reconstruct else Targets(samples, spec).of_rows
+    cut = Cut(samples, spec.data, keys, classes=bool(keys) and spec.loss != "squared-error")
+    labels = (lambda starts: keys(starts + cut.span - 1)) if keys else None
+    read = _with_targets(_window_reader(samples, spec, cut), labels, spec)
+    return Windows(cut, cut.shard(shard, seed) if shard else None, read, labels, samples.warnings)
+
+
+def _feeds(samples: Samples, spec: Spec) -> dict[str, tuple[Stored, Feed]]:
+    pairs = pair_inputs(samples, spec)
+    return {wanted.name: (array, Feed(wanted, array, samples, spec.data)) for wanted, array in pairs}
+
+
+def _row_reader(inputs: dict[str, tuple[Stored, Feed]], rows: Array) -> Reader:
+    """Reads these rows, numbered anew from 0."""
+    kept = {name: array.keep(rows) for name, (array, _) in inputs.items()}
+    feeds = {name: feed for name, (_, feed) in inputs.items()}
     for name, feed in feeds.items():
         feed.check(kept[name], rows)
     broken = getattr(next(iter(kept.values())), "broken", None)  # only image files can fail one by one
 
-    def read(chosen: Array) -> Batch:
+    def read(chosen: Array) -> tuple[Array, Inputs]:
         values = {name: array[chosen] for name, array in kept.items()}
         if broken is not None and (bad := broken[chosen]).any():
             chosen, values = chosen[~bad], {name: array[~bad] for name, array in values.items()}
-        return Batch({name: feeds[name](array) for name, array in values.items()}, labels(chosen))
+        return chosen, {name: feeds[name](array) for name, array in values.items()}
 
-    warnings = samples.warnings  # one shared list, since the reader of photos adds to it later
-    dataset = Indexed(read, labels, np.arange(len(rows)), keys[rows], warnings)
-    if spec.data.magnitude:
-        warnings += unit_warnings(draw_inputs([dataset], seed, _UNIT_CHECK_VALUES), spec, samples.origin)
-    return dataset
+    return read
+
+
+def _window_reader(samples: Samples, spec: Spec, cut: Cut) -> Reader:
+    """Reads the windows that start at some rows."""
+    wanted, stored = pair_inputs(samples, spec)[0]
+    values, sides = whole(stored), [cut.window] if cut.window else []
+    windows = View((len(samples), *sides, *stored.shape[1:]), stored.dtype, lambda at: cut.gather(values, at))
+    feed = Feed(wanted, windows, samples, spec.data)
+    feed.check(values, range(len(samples)))
+    return lambda starts: (starts, {wanted.name: feed(windows[starts])})
+
+
+def _with_targets(
+    read: Reader, labels: Callable[[Array], Array] | None, spec: Spec
+) -> Callable[[Array], Batch]:
+    def batch(rows: Array) -> Batch:
+        rows, inputs = read(rows)
+        return Batch(inputs, labels(rows) if labels else reproduced(inputs, spec))
+
+    return batch
+
+
+def _spellings(samples: Samples) -> Keys:
+    """Tells labels apart as their classes would, though the job need not know them."""
+    classes, labels = (
+        np.unique([class_key(name) for name in samples.names or ()], return_inverse=True)[1],
+        whole(samples.labels),
+    )
+    return lambda rows: classes[labels[rows]]

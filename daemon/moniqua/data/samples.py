@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -43,6 +44,29 @@ class Loaded:
         return self.array if len(rows) == len(self.array) else self.array[rows]
 
 
+def whole(array: Stored) -> Rows:
+    """Every row. One that is readable as it stands needs no list of its rows, which could be very long."""
+    return cast(Rows, array) if hasattr(array, "__getitem__") else array.keep(np.arange(array.shape[0]))
+
+
+def no_labels(count: int) -> Stored:
+    return Loaded(np.broadcast_to(np.int8(0), count))
+
+
+@dataclass(frozen=True)
+class Log:
+    """Where the rows of a table, or of a folder of them, came from."""
+
+    files: list[str]  # their paths within the folder; a lone table has ""
+    firsts: Array  # the first row of each file
+    lines: Rows  # each row's line number in its file
+    fresh: Rows  # whether a row does not follow on from the one before: after a gap, or in a new file
+    times: Rows | None = None  # each row's time as it is written, kept only for predictions
+
+    def file_of(self, rows: Array) -> Array:
+        return np.searchsorted(self.firsts, rows, "right") - 1
+
+
 @dataclass(frozen=True, eq=False)
 class Samples:
     """One source's inputs and labels, which all have the same number of rows."""
@@ -53,14 +77,19 @@ class Samples:
     names: list[str] | None = None  # if given, `labels` holds positions in this list
     place: Callable[[int], str] = lambda row: f"row {row} (counted from 0)"
     warnings: list[str] = field(default_factory=list)
-    photos: bool = False
-    table: bool = False
+    photos: list[str] = field(default_factory=list)  # their files, if the samples are photos
+    table: Log | None = None
+    labelled: bool = True  # If not, `labels` only counts the samples.
 
     def __len__(self) -> int:
         return self.labels.shape[0]
 
     def where(self, row: int) -> str:
-        return f"{self.origin}, {self.place(int(row))}"
+        if not self.table:
+            return f"{self.origin}, {self.place(int(row))}"
+        rows = np.array([row])
+        file = self.table.files[self.table.file_of(rows)[0]]
+        return f"{Path(str(self.origin), file)}, row {self.table.lines[rows][0]}"
 
 
 def row_bytes(array: Shaped) -> int:

@@ -9,6 +9,7 @@ from moniqua._util.section import Section
 from moniqua._util.text import comma_list
 
 MAX_IMAGE_SIDE = 4096
+MAX_WINDOW = 1_000_000
 Holdout = Literal["auto"] | Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -21,7 +22,8 @@ class Column(Section):
     use: Literal["number", "category", "ignore"]
     mean: float = 0.0  # also stands in for a blank
     std: float = Field(default=1.0, gt=0)
-    values: list[str] = Field(default=[])  # of a category: one input each
+    values: list[str] = Field(default=[])  # of a category, one input each; of a number, words for 0 and 1
+    missing: list[float] = Field(default=[])  # codes for "no reading" that `init` found in it
     reason: str = ""  # why it is ignored
 
     @property
@@ -65,6 +67,9 @@ class DataSettings(Section):
     image_size: list[Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)]] = Field(
         [], description="[height, width] of photos, where the model's input leaves it open."
     )
+    pixel_range: list[float] = Field(
+        [], description="[black, white] of images with over 8 bits. They are mapped to 0 and 255, unrounded."
+    )
     holdout: Holdout = Field(
         0.0,
         description='What each device keeps back for scoring: "auto" for a share from all over its data, or '
@@ -76,14 +81,30 @@ class DataSettings(Section):
         description="For squared error, the labels' standard deviation. With one for each output, each "
         "error is divided by its own, so that unlike units count alike.",
     )
+    reconstruct: bool = Field(
+        False, description="There is no label: the model reproduces its input, and its error is a score."
+    )
+    missing: list[str] = Field([], description='Cell values that mean "no reading", in any column.')
+    window: int = Field(
+        0, ge=0, le=MAX_WINDOW, description="Rows of a log in one sample, or 0 if each row is a sample."
+    )
+    stride: int = Field(1, ge=1, le=1 << 31, description="Rows from the start of one window to the next.")
+    ahead: int = Field(0, ge=0, le=MAX_WINDOW, description="Rows from a window's last row to its label.")
+    time: list[str] = Field([], description="A log's column of times, or its columns of dates and times.")
+    period: float = Field(
+        0.0, ge=0, description="The usual step of that column, in seconds or else in its own unit."
+    )
+    max_gap: float = Field(
+        0.0, ge=0, description="A longer step is a gap, which no window spans. 0 allows any step forward."
+    )
     columns: list[Column] = Field(
         [], description='A table\'s other columns, in input order: "number", "category" or "ignore".'
     )
 
-    @field_validator("classes", "label", "image_size", mode="before")
+    @field_validator("classes", "label", "image_size", "pixel_range", "missing", "time", mode="before")
     @classmethod
     def _list_from_text(cls, value: object) -> object:
-        return comma_list(str(value)) if isinstance(value, str | int) else value
+        return comma_list(str(value)) if isinstance(value, str | int | float) else value
 
     @field_validator("classes")
     @classmethod
@@ -102,7 +123,19 @@ class DataSettings(Section):
     def _consistent(self) -> Self:
         if len(set(self.classes)) < len(self.classes):
             raise ValueError("A class is named twice in classes")
+        if self.pixel_range and not (
+            len(self.pixel_range) == 2 and self.pixel_range[0] < self.pixel_range[1]
+        ):
+            raise ValueError("Give pixel_range as the value of black and then the larger one of white")
+        if not self.window and (self.stride != 1 or self.ahead or self.time):
+            raise ValueError("A stride, a time column and a label ahead are for windows. Add --window N")
+        if self.reconstruct and self.ahead:
+            raise ValueError("A model that reconstructs has no label to lie ahead. Leave out one of the two")
         return self
+
+    @property
+    def used_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.width]
 
     @property
     def pixel_scale(self) -> PixelScale | None:

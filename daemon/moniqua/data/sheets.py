@@ -1,53 +1,113 @@
 """A CSV or TSV file as a header and blocks of rows, whichever program saved it."""
 
 import csv
+import io
 from collections import Counter
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice, pairwise, repeat
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from moniqua._util.arrays import Array
 from moniqua.data import cells
+from moniqua.data.faults import ContentError, Fault, Faults
+from moniqua.data.folders import files_below, natural_order
+from moniqua.data.lines import Dialect, Lines, pieces, record_at
 from moniqua.data.names import fold, listing, quoted
 from moniqua.errors import MoniquaError
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
-MAX_BYTES = 1 << 30
 MAX_COLUMNS = 10_000
-_MAX_LINE = 1 << 20  # characters
+BLOCK_CHARACTERS = 2 << 20
 _DELIMITERS = "\t;|,"  # a tie goes to the earlier, since commas also turn up inside numbers and names
-_SUMMARIES = ("total", "totals", "grand total", "subtotal", "sum")
 _TOP_LINES = 50  # the header is among them
-_BLOCK_CELLS = 20_000
-_MIN_BLOCK_ROWS = 64
+_TOP_CHARACTERS = 1 << 17
+_USUAL_BLANKS = ["", "NA", "N/A", "NaN", "nan", "null", "NULL", "None", "-", "?"]
+
+
+class EmptyTableError(MoniquaError):
+    """The file has no rows, as a log that has just been started."""
 
 
 class Block(NamedTuple):
-    rows: list[int]  # as a spreadsheet numbers them
-    columns: list[tuple[str, ...]]
+    """Some rows of the columns that were asked for, by their places in the header."""
+
+    rows: Array  # their line numbers
+    numbers: dict[int, Array]  # float64: NaN for a blank, and infinity for a cell that is no number
+    texts: dict[int, Array]  # These are also given for a column of numbers that has such a cell.
+    after_fault: Array  # whether a bad line was skipped just before each row
+    unfinished: int  # the number of the file's last line, if no line break ends it
+
+    def only(self, chosen: Array) -> "Block":
+        if chosen.all():
+            return self
+        numbers, texts = (
+            {at: one[chosen] for at, one in kind.items()} for kind in (self.numbers, self.texts)
+        )
+        return Block(self.rows[chosen], numbers, texts, self.after_fault[chosen], self.unfinished)
+
+
+def distinct(texts: Array) -> tuple[Array, list[str]]:
+    """Each cell's position among the column's different cells, and those in the order of their first rows."""
+    import pandas  # It is large, and only tables need it.
+
+    positions, values = pandas.factorize(texts, use_na_sentinel=False)
+    return positions, ["" if value != value else str(value) for value in values.tolist()]
+
+
+def table_files(path: Path) -> list[Path]:
+    """The table at `path`, or every table below it. Notes that lie beside real tables are left out."""
+    if not path.is_dir():
+        return [path]
+    names = sorted((name for name in files_below(path) if name.lower().endswith(SUFFIXES)), key=natural_order)
+    files = [file for file in map(Path, names) if file.is_file()]
+    return [file for file in files if file.suffix.lower() != ".txt"] or files
+
+
+def open_sheets(path: Path, expected: Collection[str], narrow: bool = False) -> Iterator["Sheet"]:
+    found = False
+    for file in table_files(path):
+        try:
+            sheet = Sheet(file, expected, narrow)
+        except EmptyTableError:
+            if file == path:
+                raise
+        else:
+            found = True
+            yield sheet
+    if not found:
+        raise MoniquaError(f"{path} holds no table with rows. Give a folder of CSV or TSV files.")
 
 
 class Sheet:
     """A table file whose delimiter, header and decimal marks have been found. Rows are read on demand."""
 
-    def __init__(self, path: Path, expected: Collection[str]) -> None:
-        """Column names that are `expected` help to tell the header from a title."""
+    def __init__(self, path: Path, expected: Collection[str], narrow: bool = False) -> None:
+        """Column names that are `expected` help to tell the header from a title. `narrow` allows one."""
         self.path = path
-        self.notes: list[str] = []  # warnings from the latest call of `blocks`
-        if path.stat().st_size > MAX_BYTES:
-            raise MoniquaError(f"{path} is over {MAX_BYTES >> 30} GiB. Save data of this size as .npy files.")
-        top = list(islice((line for line in self._lines() if line.strip(_DELIMITERS + " \r\n")), _TOP_LINES))
-        self._delimiter = max(_DELIMITERS, key=lambda delimiter: _regularity(top, delimiter))
-        self._header_row, header = self._find_header({fold(name) for name in expected})
+        lines = _top_lines(path)
+        filled = list(islice((line for line in lines if line.strip(_DELIMITERS + " ")), _TOP_LINES))
+        delimiter = _delimiter(filled)
+        top = list(islice(_records(lines, delimiter), _TOP_LINES))
+        at = self._find_header(top, lines, delimiter, {fold(name) for name in expected}, narrow)
+        self._header_row, self._first_row, header = top[at]
+        self._top = [row for *_, row in top[at + 1 :]]
+        if _has_row_names(header, self._top):
+            header = ["", *header]
+        self._dialect = Dialect(path, delimiter, header, lines[self._header_row - 1])
         self.header = [" ".join(name.split()) or f"column {at}" for at, name in enumerate(header, 1)]
+        self.row_names = next(at for at, name in enumerate(header) if name.strip())  # how many such columns
         self._places: dict[str, list[int]] = {}
         for at, name in enumerate(self.header):
             self._places.setdefault(fold(name), []).append(at)
-        first = next(self.blocks(), None)
-        if first is None:
-            raise MoniquaError(f"{path} has a header but no rows. Give a table with one sample a row.")
-        self.marks = cells.decimal_marks(first.columns, self._delimiter)
+        if not any(line.strip(_DELIMITERS + " ") for line in lines[self._first_row - 1 :]):
+            raise EmptyTableError(f"{path} has a header but no rows. Give a table with one sample a row.")
+        if not cells.marks_are_plain(self._columns()):
+            self._top = [row for number, _, row in _records(lines, delimiter) if number >= self._first_row]
+        self.marks = cells.decimal_marks(self._columns(), delimiter)
 
     def has(self, name: str) -> bool:
         return fold(name) in self._places
@@ -62,112 +122,181 @@ class Sheet:
         where = f"{self.path}, row {self._header_row}"
         if found:
             raise MoniquaError(f"{where}: {len(found)} columns are named {quoted(name)}. Rename all but one.")
-        raise MoniquaError(
-            f"{where}: there is no column {quoted(name)}. The header has {listing(self.header)}. "
-            "Add the column, or correct its name."
-        )
+        lacks, fix = f"{where}: there is no column {quoted(name)}.", "Add the column, or correct its name."
+        raise ContentError(f"{lacks} The header has {listing(self.header)}. {fix}", f"{lacks} {fix}")
 
-    def blocks(self) -> Iterator[Block]:
-        width, header = len(self.header), None
-        size = max(_MIN_BLOCK_ROWS, _BLOCK_CELLS // width)
-        numbers: list[int] = []
-        rows: list[list[str]] = []
-        for number, row in self._records():
-            if number == self._header_row:
-                header = row
-            if header is None or row == header:  # concatenated logs repeat their header
-                continue
-            if len(row) != width:
-                if row[0].startswith("#"):
-                    continue
-                row = self._fitted(number, row, header)
-            if len(rows) == size:
-                yield Block(numbers, list(zip(*rows, strict=True)))
-                numbers, rows = [], []
-            numbers.append(number)
-            rows.append(row)
-        self.notes = []
-        while rows and fold(next(filter(str.strip, rows[-1]))).rstrip(":") in _SUMMARIES:
-            self.notes.append(f"Skipped {self.path}, row {numbers.pop()}, which sums up the others.")
-            rows.pop()
-        if rows:
-            yield Block(numbers, list(zip(*rows, strict=True)))
+    def first_cells(self, place: int) -> list[str]:
+        """Those at the top of a column that are not blank."""
+        column = (row[place].strip() for row in self._top[:_TOP_LINES] if place < len(row))
+        return [cell for cell in column if not cells.is_blank(cell)]
 
-    def bad_cell(self, row: int, place: int, cell: str) -> MoniquaError:
-        problem = "is not a number that float32 holds. Correct it, or leave the cell blank"
+    def looks_numeric(self, place: int) -> bool:
+        first = self.first_cells(place)
+        return 2 * sum(map(cells.is_number, first)) > len(first)
+
+    def blocks(
+        self,
+        numbers: Collection[int],
+        texts: Collection[int],
+        faults: Faults,
+        missing: cells.Missing = cells.NO_CODES,
+        wanted: Iterator[bool] | None = None,
+    ) -> Iterator[Block]:
+        """`wanted` says of each block in turn whether to read it. Lines that are no rows go to `faults`."""
+        first, wanted = 1, wanted or repeat(True)
+        faulty: list[int] = []  # the bad lines that no row has followed yet
+        size = BLOCK_CHARACTERS * (1 + len(self.header) // 2000)  # Each column of a block has a fixed cost.
+        for text, following in pairwise(chain(pieces(self.path, size), [""])):
+            while text and first < self._first_row:
+                text, first = text.partition("\n")[2], first + 1
+            if text and next(wanted):
+                lines = self._dialect.regular(text, first, not following, faults)
+                faulty += lines.faulty
+                if len(lines.rows):
+                    yield self._parsed(lines._replace(faulty=faulty), numbers, texts, missing)
+                    faulty = [row for row in faulty if row > lines.rows[-1]]
+            first += text.count("\n") if following else 0
+
+    def bad_cell(self, row: int, place: int, cell: str) -> Fault:
+        problem = "is not a number that float32 holds"
+        fix = 'Correct it or leave the cell blank. If it means "no reading", make the job with --missing'
         try:
             cells.number(cell, self.marks[place])
         except cells.AmbiguousNumber:
-            problem = "could have a decimal mark or a thousands mark. Save the column without thousands marks"
+            problem = "could have a decimal mark or a thousands mark"
+            fix = "Save the column without thousands marks"
         except ValueError:
             pass
-        return MoniquaError(
-            f"{self.path}, row {row}, column {quoted(self.header[place])}: {quoted(cell)} {problem}."
+        return Fault(self.path, int(row), problem, fix, self.header[place], cell)
+
+    def _parsed(
+        self, lines: Lines, numbers: Collection[int], texts: Collection[int], missing: cells.Missing
+    ) -> Block:
+        import pandas  # It is large, and only tables need it.
+
+        delimiter = self._dialect.delimiter
+        mark = "," if delimiter != "," and self.marks.count(",") > self.marks.count(".") else "."
+        plain = [at for at in numbers if at not in texts and self.marks[at] == mark]
+        places = sorted({*numbers, *texts})
+        frame = pandas.read_csv(
+            io.BytesIO(lines.data),
+            sep=delimiter,
+            decimal=mark,
+            names=range(len(self.header)),
+            usecols=places,
+            dtype=dict.fromkeys(set(places).difference(plain), object),
+            na_values={at: [*_USUAL_BLANKS, *missing.words] for at in plain},
+            keep_default_na=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            low_memory=False,
         )
+        after_fault = np.zeros(len(lines.rows) + 1, bool)
+        after_fault[np.searchsorted(lines.rows, lines.faulty)] = True
+        block = Block(lines.rows, {}, {}, after_fault[:-1], lines.unfinished)
+        for at in places:
+            values: Array = frame[at].to_numpy()
+            if at in numbers and values.dtype.kind == "O":
+                positions, names = distinct(values)
+                block.numbers[at] = missing.numbers(names, self.marks[at])[positions]
+            elif at in numbers:
+                block.numbers[at] = missing.blanked(cells.bounded(values.astype(np.float64)))
+            if at in texts or np.isinf(block.numbers[at]).any():
+                block.texts[at] = values if values.dtype.kind == "O" else values.astype(str).astype(object)
+        return block
 
-    def _fitted(self, number: int, row: list[str], header: list[str]) -> list[str]:
-        """Pad or cut a row to the header. Only empty cells past the last named column may differ."""
-        named = max(at for at, name in enumerate(header, 1) if name.strip())
-        if len(row) < named or "".join(row[len(header) :]).strip():
+    def _columns(self) -> list[Sequence[str]]:
+        width = len(self.header)
+        return list(zip(*((row + [""] * width)[:width] for row in self._top or [[]]), strict=True))
+
+    def _find_header(self, top: list["_Row"], lines: list[str], delimiter: str, expected: set[str], narrow: bool) -> int:
+        path = self.path
+        start = next((at for at, line in enumerate(lines) if line.strip()), None)
+        if start is None:
+            raise EmptyTableError(f"{path} is empty. Give a table with a header and one sample a row.")
+        widest = max((len(row) for *_, row in top), default=0)
+        if widest > MAX_COLUMNS:
+            raise MoniquaError(f"{path} has over {MAX_COLUMNS:,} columns. Save it as .npz instead.")
+        filled = [[cell for cell in row if cell.strip()] for *_, row in top]
+        known = [len(expected.intersection(map(fold, row))) * (len(row) > 1 or widest == 1) for row in filled]
+        words = {
+            at: sum(not cells.is_number(cell) for cell in row)
+            for at, row in enumerate(filled)
+            if known[at] == max(known)
+        }
+        if not any(known):
+            if fault := record_at(lines, start, delimiter).fault:  # The header itself may be what is unreadable.
+                raise Fault(path, start + 1, *fault).error()
+            words |= {at: 0 for at in words if any(map(cells.is_time, filled[at]))}
+        if not words:
+            raise EmptyTableError(f"{path} is empty. Give a table with a header and one sample a row.")
+        best = max(words, key=words.__getitem__)
+        if len(top[best][2]) < 2 and not (narrow and widest == 1):
+            raise MoniquaError(f"{path} has one column. Separate cells by commas, semicolons or tabs.")
+        if not known[best] and 2 * words[best] <= len(filled[best]) and not _counts_columns(filled[0]):
             raise MoniquaError(
-                f"{self.path}, row {number}: {len(row)} cell(s) under a header of {len(header)}. Complete or "
-                f"remove the row, and put quotes around any cell that holds {self._delimiter!r}."
+                f"{path} has no header. Add a first row that names the columns, the label among them."
             )
-        return (row + [""] * len(header))[: len(header)]
+        return best if known[best] or not _counts_columns(filled[0]) else 0
 
-    def _find_header(self, expected: set[str]) -> tuple[int, list[str]]:
-        def likeness(record: tuple[int, list[str]]) -> tuple[int, int]:
-            filled = [cell for cell in record[1] if cell.strip()]
-            known = len(expected.intersection(map(fold, filled))) if len(filled) > 1 else 0
-            return known, sum(not cells.is_number(cell) for cell in filled)
 
-        with closing(self._records()) as records:
-            top = list(islice(records, _TOP_LINES))
-        if not top:
-            raise MoniquaError(f"{self.path} is empty. Give a table with a header and one sample a row.")
-        if max(len(row) for _, row in top) > MAX_COLUMNS:
-            raise MoniquaError(f"{self.path} has over {MAX_COLUMNS:,} columns. Save it as .npz instead.")
-        best = max(top, key=likeness)
-        known, words = likeness(best)
-        if len(best[1]) < 2:
-            raise MoniquaError(f"{self.path} has one column. Separate cells by commas, semicolons or tabs.")
-        if not known and sum(map(cells.is_number, best[1])) >= words:
-            raise MoniquaError(
-                f"{self.path} has no header. Add a first row that names the columns, the label among them."
-            )
+_Row = tuple[int, int, list[str]]  # its first line's number, that of the line after it, and its cells
+
+
+def _top_lines(path: Path) -> list[str]:
+    lines: list[str] = []
+    source: Any = pieces(path, _TOP_CHARACTERS)
+    with closing(source):
+        for text in source:
+            lines += text.removesuffix("\n").split("\n")
+            if len(lines) - lines.count("") > _TOP_LINES:
+                break
+    return lines
+
+
+def _records(lines: list[str], delimiter: str) -> Iterator[_Row]:
+    at = 0
+    while at < len(lines):
+        record = record_at(lines, at, delimiter)
+        if record.cells:
+            yield at + 1, at + 1 + record.lines, record.cells
+        at += record.lines
+
+
+def _delimiter(lines: list[str]) -> str:
+    """Spaces part the cells, as in R's write.table, only where nothing else does."""
+    counts = {delimiter: _regularity(lines, delimiter) for delimiter in _DELIMITERS}
+    best = max(counts, key=counts.__getitem__)
+    if 2 * counts[best] >= len(lines) or (spaced := _regularity(lines, " ")) <= max(1, 2 * counts[best]):
         return best
-
-    def _records(self) -> Generator[tuple[int, list[str]]]:
-        reader = csv.reader(self._lines(), delimiter=self._delimiter, skipinitialspace=True, strict=True)
-        number = 0
-        try:
-            for number, row in enumerate(reader, 1):
-                if any(row) and (row[0].strip() or "".join(row).strip()):
-                    yield number, row
-        except csv.Error as error:
-            raise MoniquaError(
-                f"{self.path}, row {number + 1}: {error}. Close each quote, right before the cell's end."
-            ) from None
-
-    def _lines(self) -> Iterator[str]:
-        try:
-            with self.path.open(encoding="utf-8-sig", newline="") as file:
-                while line := file.readline(_MAX_LINE):
-                    if "\0" in line:
-                        raise MoniquaError(f"{self.path} holds NUL bytes. Save it again, as CSV UTF-8.")
-                    if len(line) == _MAX_LINE:
-                        raise MoniquaError(
-                            f"{self.path} has a line of over {_MAX_LINE:,} characters. Put one sample a line."
-                        )
-                    yield line
-        except UnicodeError:
-            raise MoniquaError(f"{self.path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    return " " if 2 * spaced >= len(lines) else best
 
 
 def _regularity(lines: Iterable[str], delimiter: str) -> int:
     """How many lines this delimiter splits into the same number of cells."""
     try:
-        rows: Sequence[list[str]] = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        widths = [
+            len(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+            for line in lines
+            if delimiter in line
+        ]
     except csv.Error:
         return 0
-    return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
+    return max(Counter(width for width in widths if width > 1).values(), default=0)
+
+
+def _counts_columns(row: list[str]) -> bool:
+    """pandas names the columns of an array 0, 1, 2 and so on."""
+    return len(row) > 2 and row[:-1] == [str(at) for at in range(len(row) - 1)]
+
+
+def _has_row_names(header: list[str], rows: list[list[str]]) -> bool:
+    """R's write.table starts each row with a name, for which the header has no cell."""
+    longer = [row for row in rows if len(row) == len(header) + 1]
+    if len(header) < 2 or len(longer) < max(2, 0.9 * len(rows)) or not any(row[-1].strip() for row in longer):
+        return False
+    names = {row[0] for row in longer}
+    return len(names) == len(longer) and all(
+        (name.isdigit() and len(name) < 10) or not (cells.is_number(name) or cells.is_time(name))
+        for name in names
+    )

@@ -33,6 +33,7 @@ class Spec:
     loss: LossName
     data: DataSettings
     batch_size: int | None = None  # if the export fixed it
+    predicting: bool = False  # The data then needs no labels.
 
     @classmethod
     def of(cls, model: ModelProto, loss: LossName, data: DataSettings) -> "Spec":
@@ -45,6 +46,10 @@ class Spec:
         first = fed[0].type.tensor_type.shape.dim
         batch_size = first[0].dim_value if first and first[0].dim_value > 0 else None
         return cls(inputs, _sample_shape(graph.output[0]), loss, data, batch_size)
+
+    @property
+    def needs_labels(self) -> bool:
+        return not (self.predicting or self.data.reconstruct)
 
     @property
     def multi_label(self) -> bool:

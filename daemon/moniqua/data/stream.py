@@ -15,7 +15,7 @@ from moniqua.data.samples import Samples
 from moniqua.data.settings import Holdout
 from moniqua.data.spec import Spec
 from moniqua.data.statistics import unit_warnings
-from moniqua.data.targets import Targets
+from moniqua.data.targets import Targets, reproduced
 
 _UNIT_CHECK_SAMPLES = 16  # a smaller batch says too little about the data's unit
 
@@ -25,7 +25,7 @@ class Stream(Dataset):
 
     def __init__(self, source: Batches, spec: Spec) -> None:
         self._source, self._spec, self.warnings = source, spec, []
-        reading = source.read()
+        reading = source.read(spec.needs_labels)
         if (first := next(reading, None)) is None:
             raise source.empty()
         # The feeds and the targets are set up once, but their errors must name the latest batch.
@@ -35,7 +35,7 @@ class Stream(Dataset):
             wanted.name: Feed(wanted, array, template, spec.data)
             for wanted, array in pair_inputs(first, spec)
         }
-        self._targets = Targets(template, spec)
+        self._targets = None if spec.data.reconstruct else Targets(template, spec)
         self._first = self._fitted(first)
         # An iterator cannot start again, so its first pass resumes after the batch that was just read.
         self._rest = None if source.repeats else reading
@@ -71,7 +71,7 @@ class Stream(Dataset):
             yield from map(self._fitted, rest or ())
             return
         batch = None
-        for batch in map(self._fitted, self._source.read()):
+        for batch in map(self._fitted, self._source.read(self._spec.needs_labels)):
             yield batch
         if batch is None:
             raise self._source.empty()
@@ -83,6 +83,8 @@ class Stream(Dataset):
             values, feed = array.keep(rows)[rows], self._feeds[wanted.name]  # indexing copies
             feed.check(values, rows)
             inputs[wanted.name] = feed(values)
+        if not self._targets:
+            return Batch(inputs, reproduced(inputs, self._spec))
         return Batch(inputs, self._targets.encode(samples.labels.keep(rows)[rows], rows))
 
 

@@ -1,15 +1,16 @@
 """Turning labels as they stand in a file into the targets of the job's loss."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property
 from math import prod
 
 import numpy as np
 
 from moniqua._util.arrays import Array
 from moniqua.data import cells
+from moniqua.data.faults import ContentError
 from moniqua.data.names import class_key, listing, quoted
-from moniqua.data.samples import Samples, chunks
+from moniqua.data.samples import Samples, chunks, whole
 from moniqua.data.spec import Spec, padded, show_shape
 from moniqua.errors import MoniquaError
 from moniqua.training.axes import class_axis, fits, squeezed
@@ -43,6 +44,20 @@ def label_values(raw: Array, samples: Samples) -> Array:
     return _by_label(raw, lambda value: label_number(label_text(value, samples)))
 
 
+def reproduced(inputs: Mapping[str, Array], spec: Spec) -> Array:
+    """The targets of a model that reconstructs: its first input, in the shape of its output."""
+    x, output = inputs[spec.inputs[0].name].astype(np.float32, copy=False), spec.output
+    if output is None or fits(x.shape[1:], output):
+        return x
+    flat = squeezed(output) == (prod(x.shape[1:]),)
+    if (shape := padded((prod(x.shape[1:]),) if flat else squeezed(x.shape[1:]), output)) is None:
+        raise MoniquaError(
+            f"The model turns samples of shape {show_shape(x.shape[1:])} into {show_shape(output)}. "
+            "To reconstruct, its first output needs the shape of its first input."
+        )
+    return x.reshape(len(x), *shape)
+
+
 class Targets:
     """Class numbers as int64 for cross-entropy; otherwise float32 in the shape of the model's output."""
 
@@ -50,7 +65,7 @@ class Targets:
         self._samples, self._spec = samples, spec
         self._have = samples.labels.shape[1:]
         self._single = prod(self._have) == 1
-        self._all = samples.labels.keep(np.arange(len(samples)))
+        self._all = whole(samples.labels)
         classes = spec.data.classes
         self._positions = {class_key(name): at for at, name in enumerate(classes)}
         self._positions |= {name: at for at, name in enumerate(classes)}
@@ -79,6 +94,10 @@ class Targets:
         if len(rows) < len(self._samples):
             self._all = self._samples.labels.keep(rows)
         return lambda chosen: self.encode(self._all[chosen], rows[chosen])
+
+    def of_rows(self, rows: Array) -> Array:
+        """The targets of any rows, with none kept in memory."""
+        return self.encode(self._all[rows], rows)
 
     def _arrangement(self) -> tuple[bool, tuple[int, ...], int | None]:
         """Whether the labels are one-hot, the shape of a target, and how many classes it chooses from."""
@@ -128,6 +147,8 @@ class Targets:
         classes = self._spec.data.classes
         if not classes and self._samples.names is None and raw.dtype.kind in "iub":
             numbers = raw.astype(np.int64)
+        elif self._samples.names is not None:
+            numbers = self._classes_of_names[raw]
         else:
             numbers = _by_label(raw, self._class_of).astype(np.int64)
         count = len(classes) or self._classes
@@ -140,6 +161,10 @@ class Targets:
             problem = f"is not a class number from 0{f' to {count - 1}' if count else ''}. Correct it"
         self._require(good, raw, rows, f"{problem}, or make the job with --classes that has it")
         return numbers
+
+    @cached_property
+    def _classes_of_names(self) -> Array:
+        return np.array([self._look_up(at) for at in range(len(self._samples.names or ()))], np.int64)
 
     def _look_up(self, value: object) -> int:
         text = label_text(value, self._samples)
@@ -154,7 +179,8 @@ class Targets:
         if not good.all():
             first = tuple(np.argwhere(~good)[0])
             label = quoted(label_text(raw[first].item(), self._samples))
-            raise MoniquaError(f"{self._samples.where(rows[first[0]])}: the label {label} {problem}.")
+            where = self._samples.where(rows[first[0]])
+            raise ContentError(f"{where}: the label {label} {problem}.", f"{where}: the label {problem}.")
 
 
 def _by_label(raw: Array, convert: Callable[[object], float]) -> Array:

@@ -8,8 +8,9 @@ from math import prod
 import numpy as np
 
 from moniqua.data.cells import is_blank, is_number
+from moniqua.data.labels import has_label
 from moniqua.data.names import class_key, listing, quoted
-from moniqua.data.samples import Samples, chunks
+from moniqua.data.samples import Samples, chunks, whole
 from moniqua.data.spec import Shape, show_shape
 from moniqua.data.targets import label_number, label_text, label_values
 from moniqua.errors import MoniquaError
@@ -19,7 +20,7 @@ from moniqua.training.settings import LossName
 MAX_CLASSES = 100_000
 _MAX_SCATTERED_CLASSES = 50  # with more distinct, scattered whole numbers than this, the task is regression
 _QUICK_TEST_LABELS = 1000
-_AMOUNTS_NOTE = "The labels are taken as amounts. If they are classes, add --set training.loss=cross-entropy."
+AMOUNTS_NOTE = "The labels are taken as amounts. If they are classes, add --set training.loss=cross-entropy."
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,17 @@ def survey_labels(
 def _single(sets: Sequence[Samples], loss: LossName | None, classes: list[str], output: Shape | None) -> Task:
     if loss == "squared-error":
         return Task(loss, 1)
-    amounts = Task("squared-error", 1, notes=[_AMOUNTS_NOTE])
+    amounts = Task("squared-error", 1, notes=[AMOUNTS_NOTE])
     if loss is None and not classes and _begins_with_fractions(sets[0]):
         return amounts
     counts: Counter[str] = Counter()
     for samples in sets:
-        for _, raw in chunks(samples.labels.keep(np.arange(len(samples)))):
+        for _, raw in chunks(whole(samples.labels)):
             values, times = np.unique(raw, return_counts=True)
             for value, count in zip(values.tolist(), times.tolist(), strict=True):
                 counts[label_text(value, samples)] += count
+    if sets[0].table:
+        del counts[""]  # A row with no label can still be part of a window.
     one_output = output is not None and not squeezed(output)
     if loss is None and not classes and _are_amounts(counts, output, one_output):
         return amounts
@@ -120,8 +123,9 @@ def _classes(counts: Counter[str], samples: Samples, notes: list[str]) -> list[s
 def _several(samples: Samples, loss: LossName | None, classes: list[str], output: Shape | None) -> Task:
     shape = squeezed(samples.labels.shape[1:])
     binary = one_hot = mask = True
-    for _, raw in chunks(samples.labels.keep(np.arange(len(samples)))):
+    for _, raw in chunks(whole(samples.labels)):
         values = label_values(raw, samples).reshape(len(raw), -1)
+        values = values[has_label(raw).all(axis=1)] if samples.table else values
         binary &= bool(np.isin(values, (0, 1)).all())
         one_hot &= binary and len(shape) == 1 and bool((values.sum(axis=1) == 1).all())
         mask &= len(shape) > 1 and bool(np.isin(values, (0, 255)).all())

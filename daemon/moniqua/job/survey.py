@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto
 
-from moniqua.data.columns import left_out, survey_columns
+from moniqua.data.columns import described, left_out, survey_columns
 from moniqua.data.given import Source
-from moniqua.data.inputs import pair_inputs
+from moniqua.data.inputs import pair_inputs, picture_shape
 from moniqua.data.names import listing, quoted
 from moniqua.data.samples import Samples
-from moniqua.data.settings import Column
 from moniqua.data.sources import kind_of, read_samples, reading
-from moniqua.data.spec import Input, Spec, show_shape
-from moniqua.data.task import Task, survey_labels
+from moniqua.data.spec import Input, Shape, Spec, read_metadata, show_shape
+from moniqua.data.task import AMOUNTS_NOTE, Task, survey_labels
 from moniqua.errors import MoniquaError
 from moniqua.job.settings import Settings
+from moniqua.training.axes import squeezed
 
 _WIDE_SCALE = 10  # a column this far from mean 0 and std 1 slows a model that does not scale it
 
@@ -52,27 +52,31 @@ def read_survey(
         raise MoniquaError("--label, --ignore and --keep name columns. Give a CSV or TSV table as --data.")
     if label:
         settings = settings.updated("data", label=label)
+    if settings.data.reconstruct:
+        settings = _reconstructing(settings)
+    if not tables and not settings.data.columns and (settings.data.window or settings.data.missing):
+        raise MoniquaError(
+            "--window and --missing are for tables. Give a CSV or TSV table, or a folder of them."
+        )
     with reading(sources[0]):
         if tables and (ignore or keep or not settings.data.columns):
             settings = _with_columns(settings, spec.inputs[0], tables, ignore, keep, notes)
-        if folders and model is None:
-            from moniqua.data.images import usual_shape  # Pillow is loaded only for photos
-
-            shape = usual_shape(folders)
-            shape = (*(settings.data.image_size or shape[:2]), *shape[2:])
-            spec = replace(spec, inputs=(replace(spec.inputs[0], shape=shape),))
-            notes.append(f"Photos are resized to {show_shape(shape)}. data.image_size sets another size.")
-    spec = replace(spec, data=settings.data)
+        if folders:
+            settings, spec = _with_photos(settings, spec, folders, model, notes)
+    spec = replace(spec, loss=settings.training.loss, data=settings.data)
     sets = [read_samples(source, spec) for source in sources]
     if model is None and not folders:
         wanted, array = pair_inputs(sets[0], spec)[0]
-        spec = replace(spec, inputs=(replace(wanted, shape=array.shape[1:] or (1,)),))
+        rows = [settings.data.window] if settings.data.window and sets[0].table else []
+        spec = replace(spec, inputs=(replace(wanted, shape=(*rows, *array.shape[1:]) or (1,)),))
     return Survey(settings, spec, sets, notes)
 
 
 def with_task(survey: Survey, new_head: bool = False) -> tuple[Settings, Task]:
     """Decide the loss and the classes."""
     settings = survey.settings
+    if settings.data.reconstruct:
+        return settings, Task("squared-error", None)
     stated = settings.training.loss if "loss" in settings.training.model_fields_set else None
     output = survey.spec.output
     if new_head and (not settings.data.classes or len(survey.sets[0].labels.shape) == 1):
@@ -92,29 +96,89 @@ def _with_columns(
     keep: Collection[str],
     notes: list[str],
 ) -> Settings:
-    width = prod(side or 0 for side in wanted.shape) or None if wanted.shape is not None else None
-    label, columns = survey_columns(tables, settings.data.label, ignore, keep, width)
-    notes += [f"Column {quoted(name)}: the label." for name in label]
-    notes += [f"Column {quoted(column.name)}: {_use(column)}." for column in columns]
+    stated, rows = settings.data, max(settings.data.window, 1)
+    width = _row_width(wanted.shape, stated.window)
+    plan = survey_columns(tables, stated, ignore, keep, width)
+    columns = plan.columns
+    later = f", {stated.ahead:,} row(s) after a window's end" if stated.ahead else ""
+    notes += [f"Column {quoted(name)}: the label{later}." for name in plan.label]
+    notes += [described(column) for column in columns if column.width or column.name not in plan.label]
+    notes += plan.notes
     given = sum(column.width for column in columns)
     if width not in (None, given):
         used = [column.name for column in columns if column.width]
         raise MoniquaError(
-            f"The model takes {width} inputs, but {tables[0]} gives {given}, from {listing(used)}. "
+            f"The model takes {width} inputs{' a row' if rows > 1 else ''}, but {tables[0]} gives {given}, "
+            f"from {listing(used)}. "
             f"Ignored: {left_out(columns) or 'none'}. Choose the columns with --ignore and --keep."
+            + (
+                " If the model takes several rows at once, add --window N."
+                if rows == 1 and not (width or 0) % given
+                else ""
+            )
         )
+    max_gap = stated.max_gap if "max_gap" in stated.model_fields_set else plan.max_gap
+    if stated.window:
+        gaps = f"a step of over {max_gap:g} in {listing(plan.time)} (data.max_gap)" if max_gap else ""
+        notes.append(
+            f"A sample is {rows:,} rows, and one starts every {stated.stride:,} row(s). "
+            + (f"None spans {gaps}." if gaps else "No column of times shows the gaps; --time names one.")
+        )
+    if plan.amounts and not stated.classes and "loss" not in settings.training.model_fields_set:
+        settings = settings.updated("training", loss="squared-error")
+        notes.append(AMOUNTS_NOTE)
     unscaled = [column.name for column in columns if max(abs(column.mean), column.std) > _WIDE_SCALE]
     if unscaled and settings.data.normalize == "unstated":
         notes.append(
             f"{listing(unscaled)} reach the model unscaled. Unless it expects that, "
             "add --set data.normalize=standard."
         )
-    return settings.updated("data", label=label, columns=[column.model_dump() for column in columns])
+    found = {"label": plan.label, "time": plan.time, "period": plan.period, "max_gap": max_gap}
+    return settings.updated("data", columns=[column.model_dump() for column in columns], **found)
 
 
-def _use(column: Column) -> str:
-    if column.use == "number":
-        return f"a number (mean {column.mean:.4g}, std {column.std:.4g}); a blank counts as the mean"
-    if column.use == "category":
-        return f"a category, with one input for each of {listing(column.values)}"
-    return f"ignored ({column.reason})"
+def _row_width(shape: Shape | None, window: int) -> int | None:
+    """How many inputs a model takes from each row of a table, if it says."""
+    if shape is None:
+        return None
+    size = prod(side for side in shape if side)
+    if None in shape:  # The open axis may be that of the rows.
+        return size if window and shape.count(None) == 1 and len(shape) > 1 and size != window else None
+    if size % max(window, 1) or (window and len(squeezed(shape)) > 1 and window not in shape):
+        raise MoniquaError(
+            f"The model takes samples of shape {show_shape(shape)}, which is no window of {window:,} rows. "
+            "Give --window the model's own length."
+        )
+    return size // max(window, 1)
+
+
+def _with_photos(
+    settings: Settings, spec: Spec, folders: list[Path], model: ModelProto | None, notes: list[str]
+) -> tuple[Settings, Spec]:
+    """An export keeps the size and the levels that it was trained with."""
+    from moniqua.data.images import usual_levels, usual_shape  # Pillow is loaded only for photos
+
+    if model is None:
+        shape = usual_shape(folders)
+        shape = (*(settings.data.image_size or shape[:2]), *shape[2:])
+        spec = replace(spec, inputs=(replace(spec.inputs[0], shape=shape),))
+        notes.append(f"Photos are resized to {show_shape(shape)}. data.image_size sets another size.")
+    elif read_metadata(model):
+        return settings, spec
+    settings = settings.updated("data", image_size=picture_shape(spec)[:2])
+    if not settings.data.pixel_range and (levels := usual_levels(folders)):
+        settings = settings.updated("data", pixel_range=levels)
+        notes.append(
+            f"The images have over 8 bits. {levels[0]:g} counts as black and {levels[1]:g} as white, and no "
+            "level is lost or clipped. data.pixel_range sets others."
+        )
+    return settings, spec
+
+
+def _reconstructing(settings: Settings) -> Settings:
+    training = settings.training
+    if settings.data.classes or ("loss" in training.model_fields_set and training.loss != "squared-error"):
+        raise MoniquaError(
+            "--reconstruct has no classes and uses squared error. Leave out the loss and classes."
+        )
+    return settings.updated("training", loss="squared-error")

@@ -1,0 +1,194 @@
+"""A table's text as regular lines, each with one cell for each column.
+
+pandas parses cells quickly, but pads a short row and loses its line numbers. So the lines are first sorted
+with NumPy, and the few irregular ones are mended or set aside one by one.
+"""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from moniqua._util.arrays import Array
+from moniqua.data.faults import Fault, Faults
+from moniqua.data.names import fold
+from moniqua.errors import MoniquaError
+
+MAX_LINE = 1 << 20  # characters
+_MAX_RECORD_LINES = 200  # A quoted cell may hold line breaks. A quote that stays open longer is a fault.
+_SUMMARIES = ("total", "totals", "grand total", "subtotal", "sum")
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_NEWLINE, _QUOTE, _SPACE = b'\n" '
+_PEERS = 20  # With this many rows, their last cells show what a whole one looks like.
+
+
+class Lines(NamedTuple):
+    data: bytes
+    rows: Array  # the number of each line in the file, from 1
+    faulty: list[int]  # the numbers of the lines that were set aside as bad
+    unfinished: int  # the number of the file's last line, if no line break ends it
+
+
+class Record(NamedTuple):
+    cells: list[str]
+    lines: int
+    fault: tuple[str, str] | None = None  # the problem and its fix
+
+
+def pieces(path: Path, size: int) -> Iterator[str]:
+    """The file's text, in whole lines of about `size` characters at a time."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+
+        def line(begun: int = 0) -> str:
+            if begun + len(text := file.readline(MAX_LINE)) >= MAX_LINE:
+                raise MoniquaError(
+                    f"{path} has a line of over {MAX_LINE:,} characters. Put one sample a line."
+                )
+            return text
+
+        while text := file.read(size):
+            parts = [text, "" if text.endswith("\n") else line(len(text) - text.rfind("\n") - 1)]
+            quotes = text.count('"') + parts[1].count('"') if '"' in text or '"' in parts[1] else 0
+            while quotes % 2 and len(parts) < _MAX_RECORD_LINES and (more := line()):
+                parts.append(more)
+                quotes += more.count('"')
+            yield "".join(parts)
+
+
+def record_at(lines: Sequence[str], at: int, delimiter: str) -> Record:
+    """The record that starts at a line. A faulty one takes only that line, so it cannot swallow others."""
+    if found := _NOT_TEXT.search(lines[at]):
+        return Record(
+            [],
+            1,
+            ("it holds NUL bytes" if found[0] == "\0" else "it is not UTF-8 text", "Save it as CSV UTF-8"),
+        )
+    source = (lines[n] + "\n" for n in range(at, min(at + _MAX_RECORD_LINES, len(lines))))
+    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        cells = next(reader, [])
+    except csv.Error as error:
+        return Record([], 1, (str(error), "Close each quote, right before the cell's end"))
+    return Record(cells if "".join(cells).strip() else [], reader.line_num)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one file's lines are cut into cells."""
+
+    path: Path
+    delimiter: str
+    header: list[str]  # its cells as they stand, after an empty one if R's row names have none
+    header_line: str
+
+    def regular(self, text: str, first: int, last: bool, faults: Faults) -> Lines:
+        """`first` is the number of the text's first line, and `last` says that the file ends with it."""
+        data = text.encode(errors="surrogateescape") + (b"" if text.endswith("\n") else b"\n")
+        ends, odd = self._irregular(data, text.isascii())
+        rows = np.arange(first, first + len(ends))
+        unfinished = 0 if text.endswith("\n") else int(rows[-1])
+        lines = Lines(data, rows, [], unfinished)
+        lines = self._mended(lines, text.removesuffix("\n").split("\n"), odd, faults) if odd.any() else lines
+        return self._trimmed(lines, faults) if last else lines
+
+    def _irregular(self, data: bytes, ascii: bool) -> tuple[Array, Array]:
+        """Where each line ends, and whether it needs a closer look."""
+        codes, delimiter = np.frombuffer(data, np.uint8), ord(self.delimiter)
+        ends = np.flatnonzero(codes == _NEWLINE)
+        starts = np.concatenate([[0], ends[:-1] + 1])
+        cuts, odd = codes == delimiter, np.zeros(len(ends), bool)
+        if _QUOTE in data:
+            quotes = np.flatnonzero(codes == _QUOTE)
+            line = np.searchsorted(ends, quotes)
+            odd[np.bincount(line, minlength=len(ends)) % 2 == 1] = True
+            quotes, line = quotes[~odd[line]], line[~odd[line]]
+            outside = np.stack([codes[quotes[::2] - 1], codes[quotes[1::2] + 1]])
+            odd[line[::2][~np.isin(outside, (delimiter, _NEWLINE, _QUOTE)).all(axis=0)]] = True
+            cuts &= np.repeat(
+                np.arange(len(quotes) + 1) % 2 == 0, np.diff(quotes, prepend=0, append=len(data))
+            )
+        odd |= np.add.reduceat(cuts, starts, dtype=np.int32) != len(self.header) - 1
+        # A line that begins with two of these may hold nothing at all.
+        empty = (delimiter, _SPACE, _QUOTE, _NEWLINE)
+        odd |= np.isin(codes[starts], empty) & np.isin(codes[np.minimum(starts + 1, ends)], empty)
+        if 0 in data or not (ascii or _is_utf8(data)):
+            odd[np.searchsorted(ends, np.flatnonzero((codes == 0) | (codes > 127)))] = True
+        header = self.header_line.encode(errors="surrogateescape") + b"\n"  # Joined logs repeat it.
+        if header in data:
+            odd[np.searchsorted(ends, [found.start() for found in re.finditer(re.escape(header), data)])] = (
+                True
+            )
+        return ends, odd
+
+    def _mended(self, raw: Lines, lines: list[str], odd: Array, faults: Faults) -> Lines:
+        _, rows, faulty, unfinished = raw
+        kept, resume = ~odd, 0
+        for at in np.flatnonzero(odd).tolist():
+            if at < resume or not lines[at].strip() or lines[at].lstrip("\ufeff") == self.header_line:
+                continue
+            record = record_at(lines, at, self.delimiter)
+            if not record.fault and (not record.cells or record.cells == self.header):
+                continue
+            if lines[at].startswith("#") and len(record.cells) != len(self.header):
+                continue
+            if not (fault := record.fault or self._misfit(record.cells)):
+                cells = (record.cells + [""] * len(self.header))[: len(self.header)]
+                quoted = ('"' + cell.replace('"', '""').replace("\n", " ") + '"' for cell in cells)
+                lines[at], resume = self.delimiter.join(quoted), at + record.lines
+                kept[at], kept[at + 1 : resume] = True, False
+            elif rows[at] == unfinished:
+                faults.half_written(self.path, unfinished)
+            else:
+                faults.add(Fault(self.path, int(rows[at]), *fault))
+                faulty.append(int(rows[at]))
+        data = "\n".join([*compress(lines, kept.tolist()), ""]).encode(errors="replace")
+        return Lines(data, rows[kept], faulty, unfinished)
+
+    def _misfit(self, cells: list[str]) -> tuple[str, str] | None:
+        """Only empty cells past the last named column may be missing or spare."""
+        width = len(self.header)
+        if "".join(self.header[len(cells) :]).strip() or "".join(cells[width:]).strip():
+            return (
+                f"{len(cells)} cell(s) under a header of {width}",
+                f"Complete or remove the row, and put quotes around any cell that holds {self.delimiter!r}",
+            )
+        return None
+
+    def _trimmed(self, lines: Lines, faults: Faults) -> Lines:
+        """The file's last lines, less a half-written one and any totals."""
+        data, rows, faulty, unfinished = lines
+        while len(rows):
+            start = data.rfind(b"\n", 0, -1) + 1
+            cells = record_at([data[start:-1].decode()], 0, self.delimiter).cells
+            if fold(next(filter(str.strip, cells), "")).rstrip(":") in _SUMMARIES:
+                faults.note("row(s) that sum up the others", self.path, int(rows[-1]))
+            elif rows[-1] == unfinished and self._is_cut(data):
+                faults.half_written(self.path, unfinished)
+            else:
+                break
+            data, rows = data[:start], rows[:-1]
+        return Lines(data, rows, faulty, unfinished)
+
+    def _is_cut(self, data: bytes) -> bool:
+        """Whether the last cell of the last line stops short, to judge by those above it."""
+        delimiter = self.delimiter.encode()
+        *above, cell = (line.rpartition(delimiter)[2].strip(b' "') for line in data[:-1].split(b"\n"))
+        if len(above) < _PEERS or cell in (others := set(above)):
+            return False
+        if not re.fullmatch(rb"[\d.,eE+-]*\d[.,]?", cell):
+            return any(other.startswith(cell) for other in others)
+        decimals = {len(other.replace(b",", b".").partition(b".")[2]) for other in others if other}
+        return len(decimals) == 1 and len(cell.replace(b",", b".").partition(b".")[2]) < decimals.pop()
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeError:
+        return False
+    return True
