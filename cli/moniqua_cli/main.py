@@ -7,7 +7,7 @@ import click
 
 from moniqua._util.text import plain
 from moniqua.errors import OUT_OF_MEMORY, MoniquaError
-from moniqua_cli import check, completion, control, credentials, evaluate, init, local, plan, start
+from moniqua_cli import check, completion, control, credentials, evaluate, init, local, plan, predict, start
 
 # NumPy's BLAS would start a thread a core, and nothing here uses them.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -59,6 +59,7 @@ for _command in (
     credentials.token,
     credentials.certificates,
     evaluate.command,
+    predict.command,
     completion.command,
 ):
     main.add_command(_command)

@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 from onnx import load_from_string
@@ -38,16 +39,29 @@ class Outcome:
     nodes: list[NodeStatus]
 
 
+class Part(NamedTuple):
+    """One node's data."""
+
+    path: Path
+    shard: Shard | None = None
+
+
+def dealt(path: Path, nodes: int, split: str) -> list[Part]:
+    return [Part(path, Shard(index, nodes, split.lower())) for index in range(nodes)]
+
+
 @dataclass(frozen=True)
 class Trial:
-    """What `moniqua local` runs: a fleet of child daemons that each train on one shard of `data`."""
+    """What `moniqua local` runs: a fleet of child daemons, one for each of the `parts`."""
 
     job: Job
-    nodes: int
-    data: Path
-    split: str
+    parts: list[Part]
     eval_data: Path | None
     max_rate: str | None
+
+    @property
+    def nodes(self) -> int:
+        return len(self.parts)
 
     def run(self, out: Path) -> Outcome:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -65,7 +79,7 @@ class Trial:
         click.echo(f"Starting {self.nodes} daemons. A first run also compiles their kernels.", err=True)
         rehearse(self.job.settings.gossip.scheme)  # compile once, and not in every daemon at the same time
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the daemons are stopped too
-        with fleet(out, [self._arguments(out, index) for index in range(self.nodes)]) as children:
+        with fleet(out, [self._arguments(out, part) for part in self.parts]) as children:
             _follow(children)
             model = children[0].client.export()
             write_atomically(out / MODEL_FILE, model)
@@ -85,23 +99,22 @@ class Trial:
 
     def _scoring_data(self) -> tuple[str, list[Dataset]]:
         """Opens all the data, so that a mistake in it shows before any daemon starts."""
-        shards = [Shard(index, self.nodes, self.split.lower()) for index in range(self.nodes)]
-        share = self.job.settings.data.holdout
+        share, sets = self.job.settings.data.holdout, []
         if share and not self.eval_data:
-            tails = [self.job.open_data(self.data, shard).split_holdout(share)[1] for shard in shards]
-            if any(tails):
-                return "held-out data", [tail for tail in tails if tail]
-        training = self.job.open_data(self.data)
+            sets = [self.job.open_data(*part) for part in self.parts]
+            if tails := [tail for one in sets if (tail := one.split_holdout(share)[1])]:
+                return "held-out data", tails
+        sets = sets or [self.job.open_data(path) for path in dict.fromkeys(part.path for part in self.parts)]
         if self.eval_data:
             return "held-out data", [self.job.open_data(self.eval_data)]
-        return "the training data", [training]
+        return "the training data", sets
 
-    def _arguments(self, out: Path, index: int) -> list[str]:
+    def _arguments(self, out: Path, part: Part) -> list[str]:
         threads = max((os.cpu_count() or 1) // self.nodes, 1)
         options = {
             "--job": out / "job",
-            "--data": self.data,
-            "--shard": f"{index}/{self.nodes}:{self.split}",
+            "--data": part.path,
+            "--shard": part.shard and f"{part.shard.index}/{part.shard.parts}:{part.shard.split}",
             "--threads": threads,
             "--eval-data": self.eval_data,
             "--max-rate": self.max_rate,

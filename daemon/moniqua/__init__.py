@@ -32,12 +32,13 @@ __all__ = [
     "evaluate",
     "export",
     "init",
+    "predict",
     "start",
 ]
 
 if TYPE_CHECKING:
     from moniqua.api.client import Client
-    from moniqua.api.functions import check, evaluate, export, init, start
+    from moniqua.api.functions import check, evaluate, export, init, predict, start
     from moniqua.api.running import RunningNode
     from moniqua.data.given import Batches
     from moniqua.errors import MoniquaError, NotRunningError, UnreachableError, WrongTokenError
@@ -56,7 +57,7 @@ if TYPE_CHECKING:
     __version__: str
 else:
     _HOMES = {
-        "api.functions": ("check", "evaluate", "export", "init", "start"),
+        "api.functions": ("check", "evaluate", "export", "init", "predict", "start"),
         "job.checking": ("DataReport",),
         "api.client": ("Client",),
         "data.given": ("Batches",),

@@ -10,6 +10,7 @@ import pytest
 from data.builders import everything, save, spec
 from moniqua.data import Shard, arrayfiles, open_data, split_indices
 from moniqua.data.digits import write_digits
+from moniqua.data.spool import FileRows
 from moniqua.errors import DataChangedError, MoniquaError
 
 X = np.random.default_rng(0).integers(0, 256, (60, 6, 5), np.uint8)
@@ -58,7 +59,22 @@ def test_every_format_gives_the_same_shard(tmp_path, monkeypatch, form, memory):
     assert np.array_equal(x, X[rows]) and np.array_equal(y, Y[rows])
 
 
-def test_a_mapped_file_that_is_saved_over_is_never_paired_with_old_labels(tmp_path, monkeypatch):
+def test_a_file_that_is_cut_short_in_mid_read_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrayfiles, "MEMORY_BYTES", 1)
+    np.save(tmp_path / "x.npy", X)
+    np.save(tmp_path / "y.npy", Y)
+    data, stretch = open_data(tmp_path, SPEC), FileRows.stretch
+
+    def cut_and_read(*arguments):
+        os.truncate(tmp_path / "x.npy", 200)
+        return stretch(*arguments)
+
+    monkeypatch.setattr(FileRows, "stretch", cut_and_read)
+    with pytest.raises(DataChangedError):
+        everything(data)
+
+
+def test_a_large_file_that_is_saved_over_is_never_paired_with_old_labels(tmp_path, monkeypatch):
     monkeypatch.setattr(arrayfiles, "MEMORY_BYTES", 1)
     np.save(tmp_path / "x.npy", X)
     np.save(tmp_path / "y.npy", Y)

@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -80,3 +83,38 @@ def test_what_a_job_must_state_is_asked_for(tmp_path):
             open_data(tmp_path, wanted)
     sized = spec((None, None, 3), (2,), classes=["emu", "cat"], normalize="unit", image_size=[4, 6])
     assert everything(open_data(tmp_path, sized))[0].tolist() == [[[[1, 0, 0]] * 6] * 4]
+
+
+def deep_colour_png(path, values):
+    """Pillow cannot write 16-bit colour."""
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", 8, 8, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"]
+    framed = (struct.pack(">I", len(one) - 4) + one + struct.pack(">I", zlib.crc32(one)) for one in chunks)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "low", "high"),
+    [
+        ("float.tif", np.float32, 0, 1),
+        ("celsius.tif", np.float32, -12.5, 40),
+        ("counts.tif", np.int32, 100_000, 3_000_000),
+        ("thermal.png", np.uint16, 29_000, 29_630),
+        ("ten-bit.png", np.uint16, 0, 1023),
+        ("colour.png", np.uint16, 0, 1023),
+    ],
+)
+def test_a_deep_image_keeps_all_its_levels(tmp_path, name, dtype, low, high):
+    values = np.linspace(low, high, 64).reshape(8, 8).astype(dtype)
+    file = picture(tmp_path / "cat" / name, Image.fromarray(values))
+    if name == "colour.png":
+        deep_colour_png(file, np.dstack([values] * 3))
+    levels = images.usual_levels([tmp_path])
+    wanted = spec((3, 8, 8), (2,), classes=["cat", "dog"], normalize="unit", pixel_range=levels)
+    assert np.allclose(everything(open_data(tmp_path, wanted))[0], (values - low) / (high - low), atol=1e-5)
+
+
+def test_a_float_image_is_not_read_as_black_by_a_job_of_ordinary_photos(tmp_path):
+    picture(tmp_path / "cat" / "a.tif", Image.fromarray(np.full((8, 8), 0.5, np.float32)))
+    with pytest.raises(MoniquaError, match=r"data\.pixel_range"):
+        everything(open_data(tmp_path, SPEC))

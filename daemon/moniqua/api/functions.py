@@ -5,9 +5,11 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 from onnx import ModelProto
 
 from moniqua._util.addresses import address_list
+from moniqua._util.arrays import Array
 from moniqua._util.files import Location, as_path, write_atomically
 from moniqua._util.text import comma_list
 from moniqua.data import Shard
@@ -18,6 +20,7 @@ from moniqua.job.create import create_job
 from moniqua.job.evaluation import Score, evaluate_source
 from moniqua.job.job import Job
 from moniqua.job.model_files import parse_model, read_model
+from moniqua.job.predicting import Predictions
 from moniqua.job.settings import toml_value
 from moniqua.node.options import NodeOptions
 from moniqua.store.folder import DEFAULT_STATE, require_not_a_jobs_model
@@ -41,12 +44,18 @@ def init(
     classes: str | Iterable[str | int] = (),
     new_head: bool = False,
     steps: int | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    time: str | Collection[str] = (),
+    ahead: int | None = None,
+    reconstruct: bool = False,
+    missing: str | float | Iterable[str | float] = (),
     settings: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Write a job into the folder `job`, and return notes on what was decided.
 
-    `model` is an ONNX model, or "mlp", "mlp:1024,1024", "cnn" or "resnet20". `data` is a sample of the
-    fleet's data, or a list of them. `settings` is like {"training.batch_size": 32}.
+    `model` is an ONNX model, or "mlp", "mlp:1024,1024", "cnn", "resnet20" or "autoencoder". `data` is a
+    sample of the fleet's data, or a list of them. `settings` is like {"training.batch_size": 32}.
     """
     samples = data if isinstance(data, list) else [] if data is None else [data]
     _, notes = create_job(
@@ -59,6 +68,12 @@ def init(
         classes=_names(classes),
         new_head=new_head,
         steps=steps,
+        window=window,
+        stride=stride,
+        time=_names(time),
+        ahead=ahead,
+        reconstruct=reconstruct,
+        missing=_names(missing if isinstance(missing, Iterable) else [missing]),
         changes=_changes(settings),
     )
     return notes
@@ -140,6 +155,17 @@ def evaluate(
     """Score a model. The options are needed only for a model that Moniqua did not export."""
     source = as_source(data)
     return evaluate_source(_loaded(model), source, label, _names(ignore), _names(keep), _changes(settings))
+
+
+def predict(
+    model: Model, data: Data, output: Location | None = None, *, threshold: float | None = None
+) -> dict[str, Array]:
+    """An export's answer for each sample, as the columns that are also written to any CSV `output`."""
+    predictions = Predictions(_loaded(model), as_source(data), threshold)
+    batches = list(predictions if output is None else predictions.save(as_path(output)))
+    for warning in predictions.warnings:
+        log.warning("%s", warning)
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def _loaded(model: Model) -> ModelProto:

@@ -159,7 +159,8 @@ class _Survey:
         series = [values[np.isfinite(values)] for values in series]
         smooth = [np.diff(x).var() < 2 * (1 - _SMOOTH) * x.var() for x in series if len(x) >= _MIN_LOG_ROWS]
         lasting = bool(self._labels) and self._label_changes < 0.1
-        return bool(smooth) and (timed or several) + (2 * sum(smooth) >= len(smooth)) + lasting >= 2
+        signs = (timed or several, 2 * sum(smooth) >= len(smooth), lasting)
+        return bool(smooth) and sum(map(bool, signs)) >= 2
 
 
 def _usual_label(sheet: Sheet, optional: bool) -> list[str]:

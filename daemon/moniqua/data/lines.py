@@ -32,32 +32,26 @@ class Lines(NamedTuple):
     rows: Array  # the number of each line in the file, from 1
     faulty: list[int]  # the numbers of the lines that were set aside as bad
     unfinished: int  # the number of the file's last line, if no line break ends it
+    rest: str = ""  # the start of a record that goes on in the next piece of text
 
 
 class Record(NamedTuple):
     cells: list[str]
     lines: int
     fault: tuple[str, str] | None = None  # the problem and its fix
+    open: bool = False  # whether more lines might still complete it
 
 
 def pieces(path: Path, size: int) -> Iterator[str]:
     """The file's text, in whole lines of about `size` characters at a time."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-
-        def line(begun: int = 0) -> str:
-            if begun + len(text := file.readline(MAX_LINE)) >= MAX_LINE:
+        while text := file.read(size):
+            rest = "" if text.endswith("\n") else file.readline(MAX_LINE)
+            if len(text) - text.rfind("\n") - 1 + len(rest) >= MAX_LINE:
                 raise MoniquaError(
                     f"{path} has a line of over {MAX_LINE:,} characters. Put one sample a line."
                 )
-            return text
-
-        while text := file.read(size):
-            parts = [text, "" if text.endswith("\n") else line(len(text) - text.rfind("\n") - 1)]
-            quotes = text.count('"') + parts[1].count('"') if '"' in text or '"' in parts[1] else 0
-            while quotes % 2 and len(parts) < _MAX_RECORD_LINES and (more := line()):
-                parts.append(more)
-                quotes += more.count('"')
-            yield "".join(parts)
+            yield text + rest
 
 
 def record_at(lines: Sequence[str], at: int, delimiter: str) -> Record:
@@ -73,7 +67,12 @@ def record_at(lines: Sequence[str], at: int, delimiter: str) -> Record:
     try:
         cells = next(reader, [])
     except csv.Error as error:
-        return Record([], 1, (str(error), "Close each quote, right before the cell's end"))
+        return Record(
+            [],
+            1,
+            (str(error), "Close each quote, right before the cell's end"),
+            at + reader.line_num == len(lines),
+        )
     return Record(cells if "".join(cells).strip() else [], reader.line_num)
 
 
@@ -89,15 +88,19 @@ class Dialect:
     def regular(self, text: str, first: int, last: bool, faults: Faults) -> Lines:
         """`first` is the number of the text's first line, and `last` says that the file ends with it."""
         data = text.encode(errors="surrogateescape") + (b"" if text.endswith("\n") else b"\n")
-        ends, odd = self._irregular(data, text.isascii())
-        rows = np.arange(first, first + len(ends))
+        odd = self._irregular(data, text.isascii())
+        rows = np.arange(first, first + len(odd))
         unfinished = 0 if text.endswith("\n") else int(rows[-1])
         lines = Lines(data, rows, [], unfinished)
-        lines = self._mended(lines, text.removesuffix("\n").split("\n"), odd, faults) if odd.any() else lines
+        lines = (
+            self._mended(lines, text.removesuffix("\n").split("\n"), odd, last, faults)
+            if odd.any()
+            else lines
+        )
         return self._trimmed(lines, faults) if last else lines
 
-    def _irregular(self, data: bytes, ascii: bool) -> tuple[Array, Array]:
-        """Where each line ends, and whether it needs a closer look."""
+    def _irregular(self, data: bytes, ascii: bool) -> Array:
+        """Whether each line needs a closer look."""
         codes, delimiter = np.frombuffer(data, np.uint8), ord(self.delimiter)
         ends = np.flatnonzero(codes == _NEWLINE)
         starts = np.concatenate([[0], ends[:-1] + 1])
@@ -123,15 +126,18 @@ class Dialect:
             odd[np.searchsorted(ends, [found.start() for found in re.finditer(re.escape(header), data)])] = (
                 True
             )
-        return ends, odd
+        return odd
 
-    def _mended(self, raw: Lines, lines: list[str], odd: Array, faults: Faults) -> Lines:
-        _, rows, faulty, unfinished = raw
+    def _mended(self, raw: Lines, lines: list[str], odd: Array, last: bool, faults: Faults) -> Lines:
+        _, rows, faulty, unfinished, rest = raw
         kept, resume = ~odd, 0
         for at in np.flatnonzero(odd).tolist():
             if at < resume or not lines[at].strip() or lines[at].lstrip("\ufeff") == self.header_line:
                 continue
             record = record_at(lines, at, self.delimiter)
+            if record.open and not last:
+                kept[at:], rest = False, "\n".join([*lines[at:], ""])
+                break
             if not record.fault and (not record.cells or record.cells == self.header):
                 continue
             if lines[at].startswith("#") and len(record.cells) != len(self.header):
@@ -147,7 +153,7 @@ class Dialect:
                 faults.add(Fault(self.path, int(rows[at]), *fault))
                 faulty.append(int(rows[at]))
         data = "\n".join([*compress(lines, kept.tolist()), ""]).encode(errors="replace")
-        return Lines(data, rows[kept], faulty, unfinished)
+        return Lines(data, rows[kept], faulty, unfinished, rest)
 
     def _misfit(self, cells: list[str]) -> tuple[str, str] | None:
         """Only empty cells past the last named column may be missing or spare."""
@@ -161,7 +167,7 @@ class Dialect:
 
     def _trimmed(self, lines: Lines, faults: Faults) -> Lines:
         """The file's last lines, less a half-written one and any totals."""
-        data, rows, faulty, unfinished = lines
+        data, rows, faulty, unfinished, _ = lines
         while len(rows):
             start = data.rfind(b"\n", 0, -1) + 1
             cells = record_at([data[start:-1].decode()], 0, self.delimiter).cells

@@ -51,7 +51,11 @@ def each_input(samples: Samples, spec: Spec, batch_size: int) -> Iterator[tuple[
         cut = Cut(samples, spec.data, keys, classes=bool(keys))
         read, count, rows = _window_reader(samples, spec, cut), len(cut), cut.starts.__getitem__
     else:
-        read, count, rows = _row_reader(_feeds(samples, spec), np.arange(len(samples))), len(samples), np.asarray
+        read, count, rows = (
+            _row_reader(_feeds(samples, spec), np.arange(len(samples))),
+            len(samples),
+            np.asarray,
+        )
     for first in range(0, count, batch_size):
         readable, inputs = read(rows(np.arange(first, min(first + batch_size, count))))
         if len(readable):

@@ -61,7 +61,8 @@ def deep_values(image: Any) -> Array | None:
             tile._replace(args=other if isinstance(tile.args, str) else (other, *tile.args[1:]))
             for tile in low.tile
         ]
-        return (256 * _upright(image) + _upright(low))[..., :3]
+        both: Array = 256 * _upright(image) + _upright(low)
+    return both[..., :3]
 
 
 def full_range(low: float, high: float) -> list[float]:

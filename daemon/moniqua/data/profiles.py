@@ -84,7 +84,7 @@ class Profile:
             steps = np.diff(values, prepend=self._last[1]) if self._last[0] is sheet else np.diff(values)
             self._last = sheet, values[-1]
             self._rising &= bool((steps >= 0).all())
-            self._steps, self._jumps = self._steps + len(steps), self._jumps + np.count_nonzero(steps != 1)
+            self._steps, self._jumps = self._steps + len(steps), self._jumps + int((steps != 1).sum())
             values, ends = codes.peeled(values)
             self._ends.update(ends)
         if len(values):

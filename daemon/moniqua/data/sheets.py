@@ -143,19 +143,20 @@ class Sheet:
         wanted: Iterator[bool] | None = None,
     ) -> Iterator[Block]:
         """`wanted` says of each block in turn whether to read it. Lines that are no rows go to `faults`."""
-        first, wanted = 1, wanted or repeat(True)
+        first, rest, wanted = 1, "", wanted or repeat(True)
         faulty: list[int] = []  # the bad lines that no row has followed yet
         size = BLOCK_CHARACTERS * (1 + len(self.header) // 2000)  # Each column of a block has a fixed cost.
         for text, following in pairwise(chain(pieces(self.path, size), [""])):
             while text and first < self._first_row:
                 text, first = text.partition("\n")[2], first + 1
+            text, rest = rest + text, ""
             if text and next(wanted):
                 lines = self._dialect.regular(text, first, not following, faults)
-                faulty += lines.faulty
+                faulty, rest = faulty + lines.faulty, lines.rest
                 if len(lines.rows):
                     yield self._parsed(lines._replace(faulty=faulty), numbers, texts, missing)
                     faulty = [row for row in faulty if row > lines.rows[-1]]
-            first += text.count("\n") if following else 0
+            first += text.count("\n") - rest.count("\n")
 
     def bad_cell(self, row: int, place: int, cell: str) -> Fault:
         problem = "is not a number that float32 holds"
@@ -209,7 +210,9 @@ class Sheet:
         width = len(self.header)
         return list(zip(*((row + [""] * width)[:width] for row in self._top or [[]]), strict=True))
 
-    def _find_header(self, top: list["_Row"], lines: list[str], delimiter: str, expected: set[str], narrow: bool) -> int:
+    def _find_header(
+        self, top: list["_Row"], lines: list[str], delimiter: str, expected: set[str], narrow: bool
+    ) -> int:
         path = self.path
         start = next((at for at, line in enumerate(lines) if line.strip()), None)
         if start is None:
@@ -225,7 +228,9 @@ class Sheet:
             if known[at] == max(known)
         }
         if not any(known):
-            if fault := record_at(lines, start, delimiter).fault:  # The header itself may be what is unreadable.
+            if fault := record_at(
+                lines, start, delimiter
+            ).fault:  # The header itself may be what is unreadable.
                 raise Fault(path, start + 1, *fault).error()
             words |= {at: 0 for at in words if any(map(cells.is_time, filled[at]))}
         if not words:

@@ -14,6 +14,7 @@ from moniqua.training.axes import class_axis, fits, squeezed
 from moniqua.training.settings import LossName
 
 _PREFIX = "moniqua."
+INPUTS_KEY, STANDALONE_KEY, THRESHOLD_KEY = (_PREFIX + name for name in ("inputs", "standalone", "threshold"))
 
 Shape = tuple[int | None, ...]  # of one sample; None where the model takes any length
 
@@ -97,6 +98,7 @@ def show_shape(shape: Shape) -> str:
 def write_metadata(model: ModelProto, loss: LossName, data: DataSettings) -> None:
     rest = data.model_dump(exclude_defaults=True, exclude={"classes", "class_counts", "samples", "holdout"})
     ours = {"loss": loss, "classes": json.dumps(data.classes), "data": json.dumps(rest)}
+    ours["inputs"] = _input_needs(data)
     theirs = {entry.key: entry.value for entry in model.metadata_props if not entry.key.startswith(_PREFIX)}
     helper.set_model_props(model, theirs | {_PREFIX + key: value for key, value in ours.items()})
 
@@ -104,6 +106,11 @@ def write_metadata(model: ModelProto, loss: LossName, data: DataSettings) -> Non
 def read_metadata(model: ModelProto) -> dict[str, Any]:
     """The settings that `write_metadata` stored, as tables of job.toml. Empty for any other model."""
     entries = {entry.key: entry.value for entry in model.metadata_props}
+    if STANDALONE_KEY in entries:
+        raise MoniquaError(
+            "The model is a standalone export, which is for plain ONNX Runtime. Export it again without "
+            "--standalone."
+        )
     if _PREFIX + "data" not in entries:
         return {}
     try:
@@ -111,6 +118,30 @@ def read_metadata(model: ModelProto) -> dict[str, Any]:
         return {"training": {"loss": entries[_PREFIX + "loss"]}, "data": data}
     except (ValueError, KeyError, TypeError, RecursionError):
         raise MoniquaError("The model's moniqua.* metadata is damaged. Export the model again.") from None
+
+
+def _input_needs(data: DataSettings) -> str:
+    """What a program must do to its data before the model, in words."""
+    columns, steps = data.used_columns, []
+    if columns:
+        rows = f"{data.window:,} rows, oldest first, of " if data.window else ""
+        steps.append(f"{rows}the columns {listing([column.name for column in columns])} in that order")
+        steps += ["one 0 or 1 for each value of a category"] * any(one.use == "category" for one in columns)
+        coded = data.missing or any(column.missing for column in columns)
+        steps.append("the column's mean for a blank" + (' or a code for "no reading"' if coded else ""))
+        steps += ["each number as (value - mean) / std"] * (data.normalize == "standard")
+    if data.image_size:
+        steps.append("photos stretched to {} x {} (height x width)".format(*data.image_size))
+    if data.pixel_range:
+        steps.append("levels mapped from {:g} and {:g} to 0 and 255".format(*data.pixel_range))
+    if scale := data.pixel_scale:
+        steps.append(f"pixels as (pixel / 255 - {scale.mean}) / {scale.std}")
+    if not steps:
+        return "The model takes samples as they stand in the training data."
+    return (
+        f"The model needs {'; '.join(steps)}. Its metadata has the details under moniqua.data. "
+        "`moniqua predict` and `moniqua export --standalone` do all this for you."
+    )
 
 
 def _input(value: ValueInfoProto, graph: GraphProto) -> Input:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from moniqua._util.arrays import Array
-from moniqua.data.dataset import Dataset
+from moniqua._util.arrays import Array, Batch
+from moniqua.data.dataset import Dataset, joined
 from moniqua.data.spec import Spec
 
 _BATCH_VALUES = 1 << 18
@@ -39,13 +39,21 @@ def batch_size_for(dataset: Dataset) -> int:
     return max(1, _BATCH_VALUES // (first.targets.size + sum(x.size for x in first.inputs.values())))
 
 
+def draw(sets: Sequence[Dataset], seed: int, values: int = _SCALING_VALUES) -> Batch:
+    """Samples from all over the sets, with about `values` numbers in their first input."""
+    first = next(sets[0].each(1))
+    size = next(iter(first.inputs.values())).size
+    share = min(1, max(_MIN_SCALING_SAMPLES, values // size) / sum(map(len, sets)))
+    draws = (next(one.batches(max(1, round(share * len(one))), np.random.default_rng(seed))) for one in sets)
+    return joined([piece for piece in draws if _shapes(piece) == _shapes(first)])
+
+
 def draw_inputs(sets: Sequence[Dataset], seed: int, values: int = _SCALING_VALUES) -> Array:
-    """The first input of samples from all over the sets, about `values` numbers in all."""
-    name, first = next(iter(next(sets[0].each(1)).inputs.items()))
-    share = min(1, max(_MIN_SCALING_SAMPLES, values // first.size) / sum(map(len, sets)))
-    draws = (one.batches(max(1, round(share * len(one))), np.random.default_rng(seed)) for one in sets)
-    pieces = (next(draw).inputs[name] for draw in draws)
-    return np.concatenate([piece for piece in pieces if piece.shape[1:] == first.shape[1:]])
+    return next(iter(draw(sets, seed, values).inputs.values()))
+
+
+def _shapes(batch: Batch) -> list[tuple[int, ...]]:
+    return [array.shape[1:] for array in (*batch.inputs.values(), batch.targets)]
 
 
 def magnitude(x: Array) -> float:
@@ -63,9 +71,9 @@ def unit_warnings(x: Array, spec: Spec, origin: object) -> list[str]:
     ]
 
 
-def input_scaling(x: Array) -> tuple[Array, Array]:
+def input_scaling(x: Array, channels_last: bool = False) -> tuple[Array, Array]:
     """The mean and std of each feature of a row, or of each channel of a signal or an image."""
-    channel = _channel_axis(x)
+    channel = x.ndim - 1 if channels_last else _channel_axis(x)
     axes = tuple(axis for axis in range(x.ndim) if axis != channel)
     mean = x.mean(axes, np.float64, keepdims=True)[0]
     std = x.std(axes, np.float64, keepdims=True)[0]

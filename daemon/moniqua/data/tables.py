@@ -143,7 +143,7 @@ class _Table:
         for at in self._skip(sheet, block, good, ~timed):
             self._faults.add(clock.bad_time(block, at))
         where = f"{sheet.path}, column {quoted(self._data.time[0])}"
-        if np.count_nonzero(steps < 0) > max(1, 2 * np.count_nonzero(steps > 0)):
+        if np.count_nonzero(steps < 0) > max(1, 2 * int(np.count_nonzero(steps > 0))):
             raise MoniquaError(f"{where}: the times run backwards. Sort the rows, with the oldest first.")
         usual, period = pace(steps[:1000])[0], self._data.period
         if (
@@ -222,11 +222,11 @@ class _ColumnReader:
             return self._category(sheet, block, place)
         values = cells.blanked(block.numbers[place].copy(), column.missing)
         blank = np.isnan(values)
-        self._blanks += np.count_nonzero(blank)
+        self._blanks += int(np.count_nonzero(blank))
         values[blank] = column.mean
         far = np.abs(values - column.mean) > _FAR * column.std
         if far.any():
-            self._far += np.count_nonzero(far)
+            self._far += int(np.count_nonzero(far))
             if found := codes.peeled(values[far])[1]:
                 self._coded += sum(found.values())
                 self._mark(sheet, block, np.isin(values, list(found)))
@@ -257,7 +257,7 @@ class _ColumnReader:
         positions = np.array([self._positions.get(class_key(cell), -1) for cell in found], np.float32)
         blank = np.array([cells.is_blank(cell) or cell in self._missing for cell in found])
         if (unseen := (positions < 0) & ~blank).any():
-            self._unseen += np.count_nonzero(unseen[at])
+            self._unseen += int(np.count_nonzero(unseen[at]))
             self._mark(sheet, block, unseen[at])
         chosen: Array = positions[at]
         return chosen

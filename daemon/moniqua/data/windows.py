@@ -65,7 +65,7 @@ class Cut:
             return values[starts]
         rows, first = starts[:, None] + np.arange(self.window), starts.min()
         if (end := starts.max() + self.window) - first <= rows.size:  # They overlap, so read each row once.
-            return values[np.arange(first, end)].take(rows - first, axis=0)
+            return np.take(values[np.arange(first, end)], np.asarray(rows - first), axis=0)
         return values[rows.ravel()].reshape(*rows.shape, -1)
 
     def parts(self, share: Holdout) -> tuple[Ranges, Ranges]:
@@ -90,9 +90,9 @@ class Cut:
         for first in range(0, self._rows, _SCAN_ROWS):
             rows = np.arange(first, min(first + _SCAN_ROWS, self._rows))
             fresh = self.log.fresh[rows] if self.window else np.zeros(len(rows), bool)
-            known = np.ones(len(rows), bool)
+            known: Array = np.ones(len(rows), bool)
             if self._labels:
-                known = has_label(self._labels[rows]).reshape(len(rows), -1).all(axis=1)
+                known = np.asarray(has_label(self._labels[rows]).reshape(len(rows), -1).all(axis=1))
             keys = self._keys(rows[known]).reshape(known.sum(), -1) if self._keys and known.any() else None
             if self._parted and keys is not None:
                 fresh[1:] |= (keys[1:] != keys[:-1]).any(axis=1)

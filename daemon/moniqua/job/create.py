@@ -8,23 +8,24 @@ from pathlib import Path
 from onnx import ModelProto
 
 from moniqua._util.files import require_absent
-from moniqua.data import Source, Spec
+from moniqua.data import Dataset, Source, Spec
 from moniqua.data.names import listing
 from moniqua.data.opening import fit
 from moniqua.data.spec import read_metadata
-from moniqua.data.statistics import class_counts, draw_inputs, input_scaling, magnitude
+from moniqua.data.statistics import class_counts, draw, magnitude
 from moniqua.errors import MoniquaError
 from moniqua.job.adapting import adopt_model, ready_to_train, suit_data
+from moniqua.job.building import build, is_built_in
 from moniqua.job.checking import try_model
 from moniqua.job.job import MODEL_FILE, SETTINGS_FILE, TOKEN_FILE, Job
 from moniqua.job.model_files import read_model
-from moniqua.job.settings import Settings
+from moniqua.job.settings import Settings, toml_value
 from moniqua.job.survey import Survey, read_survey, with_task
 from moniqua.tokens import Token
-from moniqua.training import builtin
 from moniqua.training.head import with_new_head
 
 _RARE = 20  # a class is rare if the commonest has this many times its samples
+_MOST_LISTED = 500_000  # The labels of more samples than this are not all held in memory at once.
 
 
 def create_job(
@@ -38,6 +39,12 @@ def create_job(
     classes: Sequence[str] = (),
     new_head: bool = False,
     steps: int | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    time: Sequence[str] = (),
+    ahead: int | None = None,
+    reconstruct: bool = False,
+    missing: Sequence[str] = (),
     changes: Iterable[str] = (),
 ) -> tuple[Job, list[str]]:
     """Write job.toml, model.onnx and the token into `folder`. Returns the job and what was decided."""
@@ -47,14 +54,25 @@ def create_job(
     if isinstance(model, ModelProto):
         net, model = model, "The model"
     else:
-        net = None if builtin.is_builtin(str(model)) else _users_model(Path(model))
+        net = None if is_built_in(str(model)) else _users_model(Path(model))
     if net is None and new_head:
         raise MoniquaError(f"{model} is built for the data's classes already. Leave out --new-head.")
-    settings = _starting_settings(net, new_head).with_changes(changes)
+    stated: dict[str, object] = {"window": window, "stride": stride, "ahead": ahead}
+    stated |= {
+        "time": list(time) or None,
+        "missing": list(missing) or None,
+        "reconstruct": reconstruct or None,
+    }
+    settings = _starting_settings(net, new_head)
+    # The options and --set may each be of use only with the other, so they are checked together.
+    options = [f"data.{key}={toml_value(value)}" for key, value in stated.items() if value is not None]
+    settings = settings.with_changes([*changes, *options], "The options" if options else "--set")
     if steps is not None:
         settings = settings.updated("training", steps=steps)
     if classes:
         settings = settings.updated("data", classes=list(classes))
+    if settings.data.reconstruct:
+        settings = _reconstructing(settings, new_head)
     first_notes: list[str] = []
     if net is not None:
         net, settings, first_notes = adopt_model(net, settings)
@@ -64,8 +82,10 @@ def create_job(
         job, notes = _from_survey(survey, net, str(model), new_head)
     elif net is None:
         raise MoniquaError(f"{model} takes its shape from the data. Give a sample with --data.")
-    elif label or ignore or keep:
-        raise MoniquaError("--label, --ignore and --keep name columns of a table. Give one with --data.")
+    elif label or ignore or keep or (time and not settings.data.columns):
+        raise MoniquaError(
+            "--label, --ignore, --keep and --time name columns of a table. Give one with --data."
+        )
     else:
         net = _new_head(net, len(settings.data.classes), settings.seed) if new_head else net
         job, notes = Job(settings, net), ["With no --data, nothing shows yet that the data fits the model."]
@@ -77,7 +97,9 @@ def create_job(
 
 def _users_model(path: Path) -> ModelProto:
     if not path.suffix and not path.exists():
-        raise MoniquaError(f"There is no model {path}. Give an .onnx file, mlp, mlp:W,W, cnn or resnet20.")
+        raise MoniquaError(
+            f"There is no model {path}. Give an .onnx file, mlp, mlp:W,W, cnn, resnet20 or autoencoder."
+        )
     return read_model(path)
 
 
@@ -90,6 +112,19 @@ def _starting_settings(net: ModelProto | None, new_head: bool) -> Settings:
     return settings.updated("data", holdout="auto").updated("training", steps="auto")
 
 
+def _reconstructing(settings: Settings, new_head: bool) -> Settings:
+    training = settings.training
+    if (
+        new_head
+        or settings.data.classes
+        or ("loss" in training.model_fields_set and training.loss != "squared-error")
+    ):
+        raise MoniquaError(
+            "--reconstruct uses squared error, with no classes. Leave out any loss, classes and --new-head."
+        )
+    return settings.updated("training", loss="squared-error")
+
+
 def _from_survey(survey: Survey, net: ModelProto | None, name: str, new_head: bool) -> tuple[Job, list[str]]:
     settings, task = with_task(survey, new_head)
     classes = settings.data.classes
@@ -99,24 +134,25 @@ def _from_survey(survey: Survey, net: ModelProto | None, name: str, new_head: bo
             "or add a sample of the others with another --data."
         )
     if net is None:
-        spec = replace(survey.spec, output=(task.outputs,), loss=task.loss, data=settings.data)
+        output = None if settings.data.reconstruct else (task.outputs,)
+        spec = replace(survey.spec, output=output, loss=task.loss, data=settings.data)
     else:
         net = _new_head(net, task.outputs, settings.seed) if new_head else net
         spec = Spec.of(net, task.loss, settings.data)
     spec.check()
     sets = [fit(samples, spec) for samples in survey.sets]
     notes = [*survey.notes, *task.notes]
-    x = draw_inputs(sets, settings.seed)
+    drawn, samples = draw(sets, settings.seed), sum(map(len, sets))
     if not settings.data.columns:  # a table's columns are each compared with their own mean
-        settings = settings.updated("data", magnitude=magnitude(x))
-    built_in = net is None
+        settings = settings.updated("data", magnitude=magnitude(next(iter(drawn.inputs.values()))))
+    listed = samples <= _MOST_LISTED and not settings.data.reconstruct
+    examples = sets if listed else [Dataset.from_arrays(*drawn)]
     if net is None:
-        shape = [side or 1 for side in spec.inputs[0].shape or ()]
-        net = builtin.build(name, shape, task.outputs or 1, settings.seed, *input_scaling(x))
-    net, settings, model_notes = suit_data(net, settings, sets, built_in)
+        net, settings, model_notes = build(name, settings, task.outputs or 1, drawn, examples)
+    else:
+        net, settings, model_notes = suit_data(net, settings, examples, False)
     notes += model_notes
     counts = class_counts((piece for one in sets for piece in one.targets()), spec)
-    samples = sum(map(len, sets))
     job = Job(settings.updated("data", class_counts=counts.tolist(), samples=samples), net)
     try_model(job, sets[0])
     rare = [name for name, count in zip(classes, counts, strict=False) if 0 < _RARE * count < counts.max()]

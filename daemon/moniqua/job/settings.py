@@ -89,7 +89,7 @@ class Settings(Section):
             lines += ["", f"[{name}]", *_lines(getattr(self, name))]
         return "\n".join(lines) + "\n"
 
-    def with_changes(self, changes: Iterable[str]) -> "Settings":
+    def with_changes(self, changes: Iterable[str], source: str = "--set") -> "Settings":
         """Apply changes like "training.batch_size=64". Text needs no quotes."""
         values = self.model_dump(exclude_unset=True)
         for change in changes:
@@ -104,7 +104,7 @@ class Settings(Section):
             except ValueError:
                 value = text
             (values.setdefault(table, {}) if table else values)[name] = value
-        return self.from_values(values, "--set")
+        return self.from_values(values, source)
 
     def updated(self, table: str, **values: Any) -> "Settings":
         whole = self.model_dump(exclude_unset=True)

@@ -52,8 +52,6 @@ def read_survey(
         raise MoniquaError("--label, --ignore and --keep name columns. Give a CSV or TSV table as --data.")
     if label:
         settings = settings.updated("data", label=label)
-    if settings.data.reconstruct:
-        settings = _reconstructing(settings)
     if not tables and not settings.data.columns and (settings.data.window or settings.data.missing):
         raise MoniquaError(
             "--window and --missing are for tables. Give a CSV or TSV table, or a folder of them."
@@ -173,12 +171,3 @@ def _with_photos(
             "level is lost or clipped. data.pixel_range sets others."
         )
     return settings, spec
-
-
-def _reconstructing(settings: Settings) -> Settings:
-    training = settings.training
-    if settings.data.classes or ("loss" in training.model_fields_set and training.loss != "squared-error"):
-        raise MoniquaError(
-            "--reconstruct has no classes and uses squared error. Leave out the loss and classes."
-        )
-    return settings.updated("training", loss="squared-error")

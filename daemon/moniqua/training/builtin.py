@@ -24,48 +24,61 @@ def is_builtin(name: str) -> bool:
 
 
 def build(
-    name: str, sample_shape: Sequence[int], outputs: int, seed: int, mean: ArrayLike = 0, std: ArrayLike = 1
+    name: str,
+    sample_shape: Sequence[int],
+    outputs: int,
+    seed: int,
+    mean: ArrayLike = 0,
+    std: ArrayLike = 1,
+    signal: bool = False,
 ) -> ModelProto:
-    """A model from `x`, float32 samples as they stand in the files, to `outputs` scores a sample."""
+    """A model from `x`, float32 samples as they stand in the files, to `outputs` scores a sample.
+
+    A `signal` is known to be (rows, columns), however many there are of each.
+    """
     if not is_builtin(name):
         raise MoniquaError(f"There is no built-in model {name!r}. Use mlp, mlp:1024,1024, cnn or resnet20.")
     shape = tuple(int(side) for side in sample_shape)
-    net = _Net(seed)
+    net = Net(seed)
     x = net.scale("x", mean, std)
     if name.startswith("mlp"):
-        x, features = _mlp(net, x, prod(shape), _widths(name, prod(shape)))
+        x, features = _mlp(net, x, prod(shape), widths(name, prod(shape)))
     else:
-        x, channels, sides = _channels_first(net, x, shape, name)
+        if signal:
+            x, channels, sides = net.op("Transpose", x, perm=[0, 2, 1]), shape[1], shape[:1]
+        else:
+            x, channels, sides = _channels_first(net, x, shape, name)
         x, features = (_cnn if name == "cnn" else _resnet20)(net, x, channels, sides)
     net.dense("head", x, features, outputs, gain=1 / 3)
-    net.nodes[-1].output[0] = "scores"
-    graph = helper.make_graph(
-        net.nodes,
-        name,
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch", *shape])],
-        [helper.make_tensor_value_info("scores", TensorProto.FLOAT, ["batch", outputs])],
-        net.weights,
-    )
-    return helper.make_model(
-        graph,
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
-        producer_name="moniqua",
-    )
+    return net.model(name, shape, "scores", [outputs])
 
 
-class _Net:
+class Net:
     """Layers that append their nodes and freshly drawn weights."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, prefix: str = "") -> None:
+        self._prefix = prefix
         self.nodes: list[NodeProto] = []
         self.weights: list[TensorProto] = []
         self._random = np.random.default_rng(seed)
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        output = f"{kind.lower()}_{len(self.nodes)}"
+        output = f"{self._prefix}{kind.lower()}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [output], **attributes))
         return output
+
+    def model(self, name: str, shape: Sequence[int], output: str, output_shape: Sequence[int]) -> ModelProto:
+        """From `x` to the last node's value."""
+        self.nodes[-1].output[0] = output
+        graph = helper.make_graph(
+            self.nodes,
+            name,
+            [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch", *shape])],
+            [helper.make_tensor_value_info(output, TensorProto.FLOAT, ["batch", *output_shape])],
+            self.weights,
+        )
+        opsets = [helper.make_opsetid("", _OPSET)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="moniqua")
 
     def constant(self, value: ArrayLike, dtype: type = np.float32) -> str:
         return self.op("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
@@ -105,25 +118,25 @@ class _Net:
         return self.op("BatchNormalization", x, *tensors)
 
 
-def _widths(name: str, features: int) -> tuple[int, ...]:
+def widths(name: str, features: int) -> tuple[int, ...]:
     if name == "mlp":
         return _DEFAULT_WIDTHS
     if not re.fullmatch(r"mlp:[1-9]\d*(,[1-9]\d*)*", name):
         raise MoniquaError(f"Cannot read the model {name!r}. Give the layers' widths, like mlp:1024,1024.")
-    widths = tuple(int(width) for width in name.removeprefix("mlp:").split(","))
-    if sum(a * b for a, b in zip((features, *widths), widths, strict=False)) > _MAX_MLP_WEIGHTS:
+    given = tuple(int(width) for width in name.removeprefix("mlp:").split(","))
+    if sum(a * b for a, b in zip((features, *given), given, strict=False)) > _MAX_MLP_WEIGHTS:
         raise MoniquaError(f"{name} would not fit in an ONNX file. Choose narrower layers.")
-    return widths
+    return given
 
 
-def _mlp(net: _Net, x: str, features: int, widths: Sequence[int]) -> tuple[str, int]:
+def _mlp(net: Net, x: str, features: int, widths: Sequence[int]) -> tuple[str, int]:
     x = net.op("Flatten", x)
     for index, width in enumerate(widths, 1):
         x, features = net.op("Relu", net.dense(f"dense{index}", x, features, width)), width
     return x, features
 
 
-def _channels_first(net: _Net, x: str, shape: tuple[int, ...], name: str) -> tuple[str, int, tuple[int, ...]]:
+def _channels_first(net: Net, x: str, shape: tuple[int, ...], name: str) -> tuple[str, int, tuple[int, ...]]:
     """Returns the samples as (N, channels, *sides). Two axes are a grey image unless one is very short."""
     if not 1 <= len(shape) <= 3:
         raise MoniquaError(f"{name} takes signals and images, not samples of shape {shape}. Use mlp.")
@@ -135,7 +148,7 @@ def _channels_first(net: _Net, x: str, shape: tuple[int, ...], name: str) -> tup
     return x, shape[0], shape[1:]
 
 
-def _cnn(net: _Net, x: str, channels: int, sides: tuple[int, ...]) -> tuple[str, int]:
+def _cnn(net: Net, x: str, channels: int, sides: tuple[int, ...]) -> tuple[str, int]:
     kernel = (3,) if len(sides) == 2 else (7,)
     longest = _CNN_SIDE ** (2 // len(sides))
     layer = 0
@@ -149,7 +162,7 @@ def _cnn(net: _Net, x: str, channels: int, sides: tuple[int, ...]) -> tuple[str,
     return net.op("Relu", net.dense("dense", net.op("Flatten", x), channels * prod(sides), 128)), 128
 
 
-def _resnet20(net: _Net, x: str, channels: int, sides: tuple[int, ...]) -> tuple[str, int]:
+def _resnet20(net: Net, x: str, channels: int, sides: tuple[int, ...]) -> tuple[str, int]:
     """He et al., "Deep Residual Learning for Image Recognition", 2016, with projection shortcuts."""
     kernel, point = (3,) * len(sides), (1,) * len(sides)
     x, channels = net.op("Relu", net.conv_norm("stem", x, (16, channels, *kernel))), 16
