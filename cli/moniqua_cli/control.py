@@ -117,17 +117,28 @@ def join(daemon: Daemon, peers: tuple[str, ...]) -> None:
 @click.command()
 @click.option("-o", "--output", required=True, type=PATH, help="The ONNX file to write.")
 @click.option("--own", is_flag=True, help="This node's present weights, and not the fleet's best model.")
+@click.option("--standalone", is_flag=True, help="Take raw columns or pixels, and answer with class names.")
 @finds_daemon
-def export(daemon: Daemon, output: Path, own: bool) -> None:
+def export(daemon: Daemon, output: Path, own: bool, standalone: bool) -> None:
     """Write the best model, from a running daemon or a stopped one's state."""
     from moniqua.api.client import exported
 
     require_not_a_jobs_model(output)
     model, warnings = exported(daemon.connect, daemon.state.path, own)
+    if standalone:
+        from moniqua.job.standalone import standalone_file
+
+        model, usage, more = standalone_file(model)
+    else:
+        from moniqua.data.spec import stated_needs
+
+        usage, more = stated_needs(model), []
     write_atomically(output, model)
-    for warning in warnings:
+    for warning in (*warnings, *more):
         warn(warning)
     say(f"Wrote {output}.")
+    if usage:
+        say(usage)
 
 
 @click.command()

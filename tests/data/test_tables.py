@@ -6,6 +6,7 @@ import pytest
 from data.builders import everything, spec, write
 from moniqua.data import cells, open_data, sheets
 from moniqua.data.columns import survey_columns
+from moniqua.data.grid import Grid, cell_ends
 from moniqua.data.settings import DataSettings
 from moniqua.errors import MoniquaError
 
@@ -142,6 +143,23 @@ def test_an_axis_named_y_is_not_taken_for_the_label(tmp_path):
 )
 def test_numbers_as_spreadsheets_dress_them(cell, mark, value):
     assert cells.numbers([cell], mark).tolist() == [value]
+
+
+@pytest.mark.parametrize("mark", [".", ",", None])
+def test_every_way_of_reading_numbers_agrees(mark):
+    random = np.random.default_rng(0)
+    made = ["".join(random.choice([*"0123456789" * 2, *"+-.,eE _"], n % 9)) for n in range(4000)]
+    made += [
+        repr(value) for value in (random.normal(size=500) * 10.0 ** random.integers(-45, 45, 500)).tolist()
+    ]
+    made += ["NA", "1" * 25, "0." + "0" * 20 + "5", "1e", "1e+", "1e999999999999999999999", "-", "."]
+    data = "".join(f"x;{cell}\n" for cell in made).encode()
+    grid, wanted = Grid(data, cell_ends(data, ";")[0], 2), cells.numbers(made, mark)
+    for compiled in (False, True):
+        assert np.allclose(grid.numbers(1, mark, cells.NO_CODES, compiled), wanted, 1e-15, 0, equal_nan=True)
+    for cell, value in zip(made[::5], wanted[::5], strict=True):
+        quick = cells.plain_numbers(np.array([cell.encode()]), mark)
+        assert quick is None or np.array_equal(quick, [value], equal_nan=True), cell
 
 
 def test_a_column_in_another_unit_gets_a_warning(tmp_path):

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from data.builders import everything, spec, write
-from moniqua.data import Shard, open_data, opening, sheets, spool, windows
+from moniqua.data import Shard, dates, open_data, opening, sheets, spool, windows
 from moniqua.data.columns import survey_columns
 from moniqua.data.ranges import Ranges
 from moniqua.data.settings import DataSettings
@@ -93,6 +93,23 @@ def test_times_show_the_same_gap_however_they_are_spelt(tmp_path, form):
     wanted = job(path, window=10)
     assert (wanted.data.period, wanted.data.max_gap) == (1, 1.5)
     assert rows_of(open_data(path, wanted))[:, 0].tolist() == [*range(91), *range(100, 161)]
+
+
+@pytest.mark.parametrize(
+    ("cell", "order"),
+    [
+        ("2024-02-29T13:05:09.250Z", "mdY"),
+        ("2024-02-29 08:35:09.25-04:30", "mdY"),
+        ("2/29/2024 1:05:09.250\u202fPM", "mdY"),
+        ("29.02.24 13.05.09,25", "dmY"),
+        ("24-02-29_13-05-09.25", "Ymd"),
+        ("Thu, 29 February 2024 14:05:09.25 +0100", "mdY"),
+        ("20240229T130509.25", "mdY"),
+    ],
+)
+def test_a_time_has_its_true_value(cell, order):
+    found = dates.seconds(np.array([cell.encode(), cell.replace("29", "30").encode(), b"", b"soon"]), order)
+    assert found[0] == pd.Timestamp("2024-02-29 13:05:09.25").timestamp() and np.isnan(found[1:]).all()
 
 
 @pytest.mark.parametrize(

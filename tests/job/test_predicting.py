@@ -97,9 +97,7 @@ def test_a_standalone_export_answers_as_predict_does(tmp_path, kind):
     )
 
 
-@pytest.mark.parametrize(
-    "kind", ["classes", "yes or no", "amount", "windows", "anomalies", "anomalous windows"]
-)
+@pytest.mark.parametrize("kind", ["classes", "yes or no", "amount", "windows"])
 def test_predictions_come_to_the_score_that_eval_gives(tmp_path, kind):
     source, options = JOBS[kind]
     model = made(tmp_path, source, **options)

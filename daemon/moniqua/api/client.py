@@ -1,5 +1,6 @@
 """Query and control a running daemon from Python."""
 
+import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Self
@@ -83,15 +84,17 @@ class Client:
         reply = self._line().call("History", pb.HistoryRequest(), _TIMEOUT)
         return [HistoryRow.of(row) for row in reply.rows]
 
-    def export(self, output: Location | None = None, *, own: bool = False) -> bytes:
+    def export(self, output: Location | None = None, *, own: bool = False, standalone: bool = False) -> bytes:
         """An ONNX file's bytes, also written to `output` if that is given.
 
-        It is the fleet's best model. `own` asks for this node's present weights instead.
+        It is the fleet's best model. `own` asks for this node's present weights instead. A
+        `standalone` model takes raw columns or pixels, and answers with the names of classes.
         """
         path = None if output is None else as_path(output)
         if path:
             require_not_a_jobs_model(path)
         model = self._model(own)
+        model = made_standalone(model) if standalone else model
         if path:
             write_atomically(path, model)
         return model
@@ -104,6 +107,15 @@ class Client:
 
     def _line(self) -> Caller:
         return self._caller
+
+
+def made_standalone(export: bytes) -> bytes:
+    from moniqua.job.standalone import standalone_file  # loads ONNX Runtime, which no other call needs
+
+    model, _, warnings = standalone_file(export)
+    for warning in warnings:
+        logging.getLogger(__name__).warning("%s", warning)
+    return model
 
 
 def exported(connect: Callable[[], Client], state: Path, own: bool) -> tuple[bytes, list[str]]:

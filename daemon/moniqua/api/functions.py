@@ -129,15 +129,22 @@ def start(
     return RunningNode(options)
 
 
-def export(output: Location | None = None, *, state: Location = DEFAULT_STATE, own: bool = False) -> bytes:
+def export(
+    output: Location | None = None,
+    *,
+    state: Location = DEFAULT_STATE,
+    own: bool = False,
+    standalone: bool = False,
+) -> bytes:
     """The ONNX file of the node that uses `state`, running or stopped, also written to any `output`."""
-    from moniqua.api.client import Client, exported
+    from moniqua.api.client import Client, exported, made_standalone
 
     if output is not None:
         require_not_a_jobs_model(as_path(output))
     model, warnings = exported(lambda: Client.of_state(state), as_path(state), own)
     for warning in warnings:
         log.warning("%s", warning)
+    model = made_standalone(model) if standalone else model
     if output is not None:
         write_atomically(as_path(output), model)
     return model

@@ -19,6 +19,7 @@ _SYMBOLS = {ord("\u2212"): "-", **dict.fromkeys(map(ord, "$€£¥"))}
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may mean 1234 or 1.234
 # Numbers in which the point cannot group thousands.
 _PLAIN_FRACTION = re.compile(r"-?(0\.\d{1,30}|\d{1,30}\.(\d\d?|\d{4,30}))")
+_PLAIN = re.compile(r"-?[0-9]{1,30}(\.[0-9]*)?")
 _WHOLE = re.compile(r"[-+]?\d+")
 _FORMS = {
     mark: re.compile(
@@ -72,15 +73,29 @@ def number(cell: str, mark: str | None = ".") -> float:
 
 
 def is_number(cell: str) -> bool:
-    return bool(_marks(_unformatted(cell.strip())[0]))
+    return bool(_PLAIN.fullmatch(cell) or _marks(_unformatted(cell.strip())[0]))
 
 
 def numbers(cells: Sequence[str], mark: str | None) -> Array:
     """A column's cells as float64: NaN for a blank, and infinity for a cell that `number` refuses."""
-    if (values := _plain_numbers(cells, mark)) is not None:
-        return values
     known = {cell: _number_or_infinity(cell, mark) for cell in set(cells)}
     return np.fromiter(map(known.__getitem__, cells), np.float64, len(cells))
+
+
+def plain_numbers(cells: Array, mark: str | None) -> Array | None:
+    """The quick way, for an array of bytes in which `float` reads every cell as `number` would."""
+    if cells.dtype.kind != "S":
+        return None
+    data = cells.tobytes()
+    if b"_" in data or (mark != "." and b"." in data):
+        return None
+    cells = np.frombuffer(data.replace(b",", b"."), cells.dtype) if mark == "," else cells
+    try:
+        return bounded(
+            np.fromiter(map(float, np.where(cells == b"", b"nan", cells).tolist()), np.float64, len(cells))
+        )
+    except ValueError:
+        return None
 
 
 def bounded(values: Array) -> Array:
@@ -138,23 +153,9 @@ def decimal_marks(columns: Sequence[Sequence[str]], delimiter: str) -> list[str 
     ]
 
 
-def _plain_numbers(cells: Sequence[str], mark: str | None) -> Array | None:
-    """The quick way, for cells that `float` reads as `number` would."""
-    text = "\0".join(cells)
-    if "_" in text or (mark != "." and "." in text):
-        return None
-    if mark == ",":
-        cells = text.replace(",", ".").split("\0")
-    if "" in cells:
-        cells = [cell or "nan" for cell in cells]
-    try:
-        values = np.fromiter(map(float, cells), np.float64, len(cells))
-    except ValueError:
-        return None
-    return bounded(values)
-
-
 def _number_or_infinity(cell: str, mark: str | None) -> float:
+    if mark == "." and _PLAIN.fullmatch(cell):
+        return float(cell)
     try:
         return number(cell, mark)
     except ValueError:

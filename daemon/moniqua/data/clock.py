@@ -1,14 +1,14 @@
 """Reading a log's times, to find its usual step and its gaps."""
 
 import re
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from moniqua._util.arrays import Array
-from moniqua.data import cells
-from moniqua.data.faults import Fault
+from moniqua.data import dates
+from moniqua.data.faults import Fault, tolerated
+from moniqua.data.grid import text
 from moniqua.data.sheets import Block, Sheet
 
 _SLACK = 1.5  # A step may be this many times the longest routine one, but a dropped row is a gap.
@@ -18,7 +18,7 @@ _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d([0-2]\d[0-5]\d([0
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
 _DOTTED_TIME = re.compile(r"([01]?\d|2[0-3])\.[0-5]\d\.[0-5]\d")
 _EITHER_ORDER = re.compile(r"\d\d?[-/.]\d\d?[-/.]\d")
-_SPELLINGS = 4  # One column may mix this many, such as times with and without a fraction.
+_SHORT_DATE = re.compile(r"\d\d[-/.]\d\d?[-/.]\d\d?\b")
 
 
 def pace(steps: Array) -> tuple[float, float]:
@@ -43,19 +43,17 @@ class Clock:
         first = sheet.first_cells(self.places[0])
         compact = all(map(_COMPACT_DATE.fullmatch, first))
         self.numeric = len(self.places) == 1 and sheet.looks_numeric(self.places[0]) and not compact
-        self._orders = [False, True] if first and _EITHER_ORDER.match(first[0]) else [False]  # day first?
-        self._previous: Array = np.array(
-            [np.nan] if self.numeric else [""], float if self.numeric else object
-        )
+        example = "".join(first[:1])
+        self._orders = dates.ORDERS[
+            : 3 if _SHORT_DATE.match(example) else 2 if _EITHER_ORDER.match(example) else 1
+        ]
+        self._previous: Array = np.array([np.nan if self.numeric else b""])
 
     def written(self, block: Block) -> Array:
-        """Each row's time as text."""
-        texts: Array = block.texts[self.places[0]]
-        for place in self.places[1:]:
-            more = block.texts[place]
-            if _DOTTED_TIME.fullmatch(more[0].strip()):
-                more = np.array([cell.replace(".", ":") for cell in more], object)
-            texts = texts + " " + more
+        """Each row's time, as bytes."""
+        texts, *others = (_short(block.texts[place]) for place in self.places)
+        for more in others:
+            texts = np.add(np.add(np.strings.strip(texts), np.array(b" ")), np.strings.strip(more))
         return texts
 
     def steps(self, block: Block) -> tuple[Array, Array]:
@@ -69,22 +67,26 @@ class Clock:
 
     def bad_time(self, block: Block, at: int) -> Fault:
         place = self.places[0]
-        cell = self.written(block)[at] if place in block.texts else ""
+        cell = text(self.written(block)[at]) if place in block.texts else ""
         fix = "Write it like 2024-03-01 14:05:00 or as a number, or name another column with --time"
         return Fault(
-            self._sheet.path, int(block.rows[at]), "is not a time", fix, self._sheet.header[place], str(cell)
+            self._sheet.path, int(block.rows[at]), "is not a time", fix, self._sheet.header[place], cell
         )
 
     def _dated(self, texts: Array) -> Array:
         """01/02/2024 is read both ways. The right one is that in which the log runs on more evenly."""
-        readings = {day_first: _seconds(texts, day_first) for day_first in self._orders}
-        best = min(readings, key=lambda day_first: _unevenness(readings[day_first]))
-        if len(readings) > 1:
-            days = readings[best][np.isfinite(readings[best])].astype("datetime64[s]").astype("datetime64[D]")
-            shown = (days - days.astype("datetime64[M]")).astype(int) >= 12  # No month has such a number.
-            if shown.any() and len({_unevenness(times) for times in readings.values()}) > 1:
-                self._orders = [best]
-        return readings[best]
+        readings = {order: dates.seconds(texts, order) for order in self._orders}
+        if len(readings) == 1:
+            return readings[self._orders[0]]
+        faults = {order: np.count_nonzero(np.isnan(times)) for order, times in readings.items()}
+        self._orders = tuple(
+            order for order in readings if faults[order] <= min(faults.values()) + tolerated(len(texts))
+        )
+        return min(readings.values(), key=_unevenness)
+
+
+def _short(texts: Array) -> Array:
+    return texts if texts.dtype.kind == "S" else texts.astype("S64")
 
 
 def _counted(values: Array) -> Array:
@@ -97,32 +99,3 @@ def _unevenness(times: Array) -> tuple[int, float]:
     steps = np.diff(times)
     usual, longest = pace(steps)
     return int(np.count_nonzero(~((steps >= 0) & (steps <= longest)))), usual
-
-
-def _seconds(texts: Array, day_first: bool) -> Array:
-    """Seconds since 1970, and NaN for a cell that is no time."""
-    import pandas  # It is large, and only tables need it.
-
-    seconds = np.full(len(texts), np.nan)
-    left = np.flatnonzero(texts != "")
-    for _ in range(_SPELLINGS):
-        example = next((cell.strip() for cell in texts[left[:50]] if _is_dated(cell)), None)
-        if example is None:
-            break
-        chosen, day = texts[left], "1970-01-01 " if _TIME_OF_DAY.match(example) else ""
-        if day or chosen[0] != chosen[0].strip():
-            chosen = np.array([day + cell.strip() for cell in chosen], object)
-        with warnings.catch_warnings(action="ignore"):  # pandas warns of each guess that it makes.
-            day_first &= bool(_EITHER_ORDER.match(example))
-            form = pandas.tseries.api.guess_datetime_format(day + example, dayfirst=day_first) or "mixed"
-            form = "ISO8601" if form.startswith("%Y-%m-%d") and "%p" not in form else form
-            times = pandas.to_datetime(
-                chosen, format=form, dayfirst=day_first, utc=True, errors="coerce", cache=False
-            )
-        seconds[left] = (times.tz_localize(None).to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-        left = left[np.isnan(seconds[left])]
-    return seconds
-
-
-def _is_dated(cell: str) -> bool:
-    return cells.is_time(cell) or bool(_COMPACT_DATE.fullmatch(cell.strip()))

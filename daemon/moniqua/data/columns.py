@@ -137,7 +137,7 @@ class _Survey:
         }
         numbers = set(places)  # A column leaves these two once it is settled.
         texts = {at for at in places if not sheet.looks_numeric(at)}
-        for whole in sheet.blocks(numbers, texts, self.faults, self._missing, self._wanted):
+        for whole in sheet.blocks(numbers, texts, self.faults, self._missing, self._wanted, not self.rows):
             known = labels.known(whole)
             block = whole if self._data.ahead else whole.only(known)
             if not len(block.rows):

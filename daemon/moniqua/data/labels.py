@@ -8,9 +8,10 @@ import numpy as np
 
 from moniqua._util.arrays import Array
 from moniqua.data import cells
+from moniqua.data.grid import distinct
 from moniqua.data.names import class_key, listing
 from moniqua.data.settings import DataSettings
-from moniqua.data.sheets import Block, Sheet, distinct
+from moniqua.data.sheets import Block, Sheet
 from moniqua.errors import MoniquaError
 
 NO_LABEL = ""  # It is always the first of a reader's names.
@@ -69,9 +70,9 @@ class SheetLabels:
             try:
                 value = cells.number(name, mark)
             except ValueError:
-                raise self.sheet.bad_cell(
-                    block.rows[(block.texts[place] == cell).argmax()], place, cell
-                ).error() from None
+                positions, found = distinct(block.texts[place])
+                row = block.rows[(positions == found.index(cell)).argmax()]
+                raise self.sheet.bad_cell(row, place, cell).error() from None
             if not name.isdigit() and (mark != "." or not name.replace(".", "", 1).isdigit()):
                 name = repr(value).removesuffix(".0")
             blank = value in codes

@@ -1,7 +1,7 @@
 """A table's text as regular lines, each with one cell for each column.
 
-pandas parses cells quickly, but pads a short row and loses its line numbers. So the lines are first sorted
-with NumPy, and the few irregular ones are mended or set aside one by one.
+Nearly every line is regular already, and NumPy shows that for a whole block at once. The few others go
+through Python's csv module, and are then mended or set aside.
 """
 
 import csv
@@ -16,6 +16,7 @@ import numpy as np
 
 from moniqua._util.arrays import Array
 from moniqua.data.faults import Fault, Faults
+from moniqua.data.grid import NEWLINE, QUOTE, cell_ends
 from moniqua.data.names import fold
 from moniqua.errors import MoniquaError
 
@@ -23,15 +24,16 @@ MAX_LINE = 1 << 20  # characters
 _MAX_RECORD_LINES = 200  # A quoted cell may hold line breaks. A quote that stays open longer is a fault.
 _SUMMARIES = ("total", "totals", "grand total", "subtotal", "sum")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-_NEWLINE, _QUOTE, _SPACE = b'\n" '
 _PEERS = 20  # With this many rows, their last cells show what a whole one looks like.
 
 
 class Lines(NamedTuple):
     data: bytes
+    ends: Array  # where each cell ends in it
     rows: Array  # the number of each line in the file, from 1
     faulty: list[int]  # the numbers of the lines that were set aside as bad
     unfinished: int  # the number of the file's last line, if no line break ends it
+    size: int  # how many lines the text had
     rest: str = ""  # the start of a record that goes on in the next piece of text
 
 
@@ -42,10 +44,10 @@ class Record(NamedTuple):
     open: bool = False  # whether more lines might still complete it
 
 
-def pieces(path: Path, size: int) -> Iterator[str]:
-    """The file's text, in whole lines of about `size` characters at a time."""
+def pieces(path: Path, sizes: Iterator[int]) -> Iterator[str]:
+    """The file's text, in pieces of whole lines that have about so many characters."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        while text := file.read(size):
+        while text := file.read(next(sizes)):
             rest = "" if text.endswith("\n") else file.readline(MAX_LINE)
             if len(text) - text.rfind("\n") - 1 + len(rest) >= MAX_LINE:
                 raise MoniquaError(
@@ -88,48 +90,35 @@ class Dialect:
     def regular(self, text: str, first: int, last: bool, faults: Faults) -> Lines:
         """`first` is the number of the text's first line, and `last` says that the file ends with it."""
         data = text.encode(errors="surrogateescape") + (b"" if text.endswith("\n") else b"\n")
-        odd = self._irregular(data, text.isascii())
+        ends, misquoted = cell_ends(data, self.delimiter)
+        odd = self._irregular(data, ends, text.isascii())
+        odd[misquoted] = True
         rows = np.arange(first, first + len(odd))
-        unfinished = 0 if text.endswith("\n") else int(rows[-1])
-        lines = Lines(data, rows, [], unfinished)
-        lines = (
-            self._mended(lines, text.removesuffix("\n").split("\n"), odd, last, faults)
-            if odd.any()
-            else lines
-        )
+        lines = Lines(data, ends, rows, [], 0 if text.endswith("\n") else int(rows[-1]), len(rows))
+        if odd.any():
+            lines = self._mended(lines, text.removesuffix("\n").split("\n"), odd, last, faults)
         return self._trimmed(lines, faults) if last else lines
 
-    def _irregular(self, data: bytes, ascii: bool) -> Array:
-        """Whether each line needs a closer look."""
-        codes, delimiter = np.frombuffer(data, np.uint8), ord(self.delimiter)
-        ends = np.flatnonzero(codes == _NEWLINE)
+    def _irregular(self, data: bytes, cuts: Array, ascii: bool) -> Array:
+        """Whether each line needs a closer look. `cuts` are the ends of the cells."""
+        codes = np.frombuffer(data, np.uint8)
+        lasts = np.flatnonzero(codes[cuts] == NEWLINE)
+        ends, odd = cuts[lasts], np.diff(lasts, prepend=-1) != len(self.header)
         starts = np.concatenate([[0], ends[:-1] + 1])
-        cuts, odd = codes == delimiter, np.zeros(len(ends), bool)
-        if _QUOTE in data:
-            quotes = np.flatnonzero(codes == _QUOTE)
-            line = np.searchsorted(ends, quotes)
-            odd[np.bincount(line, minlength=len(ends)) % 2 == 1] = True
-            quotes, line = quotes[~odd[line]], line[~odd[line]]
-            outside = np.stack([codes[quotes[::2] - 1], codes[quotes[1::2] + 1]])
-            odd[line[::2][~np.isin(outside, (delimiter, _NEWLINE, _QUOTE)).all(axis=0)]] = True
-            cuts &= np.repeat(
-                np.arange(len(quotes) + 1) % 2 == 0, np.diff(quotes, prepend=0, append=len(data))
-            )
-        odd |= np.add.reduceat(cuts, starts, dtype=np.int32) != len(self.header) - 1
         # A line that begins with two of these may hold nothing at all.
-        empty = (delimiter, _SPACE, _QUOTE, _NEWLINE)
-        odd |= np.isin(codes[starts], empty) & np.isin(codes[np.minimum(starts + 1, ends)], empty)
+        empty = np.isin(np.arange(256), (ord(self.delimiter), ord(" "), QUOTE, NEWLINE))
+        odd |= empty[codes[starts]] & empty[codes[np.minimum(starts + 1, ends)]]
         if 0 in data or not (ascii or _is_utf8(data)):
             odd[np.searchsorted(ends, np.flatnonzero((codes == 0) | (codes > 127)))] = True
-        header = self.header_line.encode(errors="surrogateescape") + b"\n"  # Joined logs repeat it.
-        if header in data:
-            odd[np.searchsorted(ends, [found.start() for found in re.finditer(re.escape(header), data)])] = (
-                True
-            )
-        return odd
+        header = self.header_line.encode(errors="surrogateescape")  # Joined logs repeat it, even after a BOM.
+        alike = np.flatnonzero(ends - starts >= len(header))
+        for back, code in enumerate(header[::-1][:8], 1):
+            alike = alike[codes[ends[alike] - back] == code]
+        odd[alike] = True
+        return np.asarray(odd)
 
     def _mended(self, raw: Lines, lines: list[str], odd: Array, last: bool, faults: Faults) -> Lines:
-        _, rows, faulty, unfinished, rest = raw
+        _, _, rows, faulty, unfinished, size, rest = raw
         kept, resume = ~odd, 0
         for at in np.flatnonzero(odd).tolist():
             if at < resume or not lines[at].strip() or lines[at].lstrip("\ufeff") == self.header_line:
@@ -153,7 +142,7 @@ class Dialect:
                 faults.add(Fault(self.path, int(rows[at]), *fault))
                 faulty.append(int(rows[at]))
         data = "\n".join([*compress(lines, kept.tolist()), ""]).encode(errors="replace")
-        return Lines(data, rows[kept], faulty, unfinished, rest)
+        return Lines(data, cell_ends(data, self.delimiter)[0], rows[kept], faulty, unfinished, size, rest)
 
     def _misfit(self, cells: list[str]) -> tuple[str, str] | None:
         """Only empty cells past the last named column may be missing or spare."""
@@ -167,7 +156,7 @@ class Dialect:
 
     def _trimmed(self, lines: Lines, faults: Faults) -> Lines:
         """The file's last lines, less a half-written one and any totals."""
-        data, rows, faulty, unfinished, _ = lines
+        data, rows, unfinished = lines.data, lines.rows, lines.unfinished
         while len(rows):
             start = data.rfind(b"\n", 0, -1) + 1
             cells = record_at([data[start:-1].decode()], 0, self.delimiter).cells
@@ -178,7 +167,7 @@ class Dialect:
             else:
                 break
             data, rows = data[:start], rows[:-1]
-        return Lines(data, rows, faulty, unfinished)
+        return lines._replace(data=data, ends=lines.ends[: len(rows) * len(self.header)], rows=rows)
 
     def _is_cut(self, data: bytes) -> bool:
         """Whether the last cell of the last line stops short, to judge by those above it."""

@@ -9,9 +9,10 @@ import numpy as np
 from moniqua._util.arrays import Array
 from moniqua.data import cells, codes
 from moniqua.data.faults import Fault, tolerated
+from moniqua.data.grid import distinct, text
 from moniqua.data.names import class_key, fold, quoted
 from moniqua.data.settings import Column
-from moniqua.data.sheets import Block, Sheet, distinct
+from moniqua.data.sheets import Block, Sheet
 from moniqua.errors import MoniquaError
 
 MAX_CATEGORIES = 64
@@ -75,7 +76,7 @@ class Profile:
             self._values.update({cell: n for cell, n in _counts(values, texts) if cell not in missing})
         if texts is not None and len(words := np.flatnonzero(np.isinf(values))):
             self._words += len(words)
-            examples = [str(cell) for cell in texts[words[:_MIN_RUN]]]
+            examples = [text(cell) for cell in texts[words[:_MIN_RUN]]]
             self._spellings.update(examples if len(self._spellings) < _MAX_SPELLINGS else ())
             self._first_word = self._first_word or sheet.bad_cell(block.rows[words[0]], place, examples[0])
             self._digits |= cells.is_number(examples[0])  # a number, but ambiguous or too large

@@ -1,7 +1,6 @@
 """A CSV or TSV file as a header and blocks of rows, whichever program saved it."""
 
 import csv
-import io
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -15,6 +14,7 @@ from moniqua._util.arrays import Array
 from moniqua.data import cells
 from moniqua.data.faults import ContentError, Fault, Faults
 from moniqua.data.folders import files_below, natural_order
+from moniqua.data.grid import Grid
 from moniqua.data.lines import Dialect, Lines, pieces, record_at
 from moniqua.data.names import fold, listing, quoted
 from moniqua.errors import MoniquaError
@@ -25,7 +25,7 @@ BLOCK_CHARACTERS = 2 << 20
 _DELIMITERS = "\t;|,"  # a tie goes to the earlier, since commas also turn up inside numbers and names
 _TOP_LINES = 50  # the header is among them
 _TOP_CHARACTERS = 1 << 17
-_USUAL_BLANKS = ["", "NA", "N/A", "NaN", "nan", "null", "NULL", "None", "-", "?"]
+_COMPILED_BYTES = 24 << 20  # It takes this much text to make up for loading numba.
 
 
 class EmptyTableError(MoniquaError):
@@ -37,7 +37,7 @@ class Block(NamedTuple):
 
     rows: Array  # their line numbers
     numbers: dict[int, Array]  # float64: NaN for a blank, and infinity for a cell that is no number
-    texts: dict[int, Array]  # These are also given for a column of numbers that has such a cell.
+    texts: dict[int, Array]  # as bytes. They are also given for a column of numbers that has such a cell.
     after_fault: Array  # whether a bad line was skipped just before each row
     unfinished: int  # the number of the file's last line, if no line break ends it
 
@@ -50,14 +50,6 @@ class Block(NamedTuple):
         return Block(self.rows[chosen], numbers, texts, self.after_fault[chosen], self.unfinished)
 
 
-def distinct(texts: Array) -> tuple[Array, list[str]]:
-    """Each cell's position among the column's different cells, and those in the order of their first rows."""
-    import pandas  # It is large, and only tables need it.
-
-    positions, values = pandas.factorize(texts, use_na_sentinel=False)
-    return positions, ["" if value != value else str(value) for value in values.tolist()]
-
-
 def table_files(path: Path) -> list[Path]:
     """The table at `path`, or every table below it. Notes that lie beside real tables are left out."""
     if not path.is_dir():
@@ -68,10 +60,11 @@ def table_files(path: Path) -> list[Path]:
 
 
 def open_sheets(path: Path, expected: Collection[str], narrow: bool = False) -> Iterator["Sheet"]:
-    found = False
-    for file in table_files(path):
+    files, found = table_files(path), False
+    large = sum(file.stat().st_size for file in files) > _COMPILED_BYTES
+    for file in files:
         try:
-            sheet = Sheet(file, expected, narrow)
+            sheet = Sheet(file, expected, narrow, large)
         except EmptyTableError:
             if file == path:
                 raise
@@ -85,9 +78,9 @@ def open_sheets(path: Path, expected: Collection[str], narrow: bool = False) -> 
 class Sheet:
     """A table file whose delimiter, header and decimal marks have been found. Rows are read on demand."""
 
-    def __init__(self, path: Path, expected: Collection[str], narrow: bool = False) -> None:
+    def __init__(self, path: Path, expected: Collection[str], narrow: bool, large: bool) -> None:
         """Column names that are `expected` help to tell the header from a title. `narrow` allows one."""
-        self.path = path
+        self.path, self._large = path, large
         lines = _top_lines(path)
         filled = list(islice((line for line in lines if line.strip(_DELIMITERS + " ")), _TOP_LINES))
         delimiter = _delimiter(filled)
@@ -141,22 +134,29 @@ class Sheet:
         faults: Faults,
         missing: cells.Missing = cells.NO_CODES,
         wanted: Iterator[bool] | None = None,
+        taste: bool = False,
     ) -> Iterator[Block]:
-        """`wanted` says of each block in turn whether to read it. Lines that are no rows go to `faults`."""
+        """Lines that are no rows go to `faults`.
+
+        `wanted` says of each block in turn whether to read it, and `taste` makes the first one short.
+        """
         first, rest, wanted = 1, "", wanted or repeat(True)
         faulty: list[int] = []  # the bad lines that no row has followed yet
         size = BLOCK_CHARACTERS * (1 + len(self.header) // 2000)  # Each column of a block has a fixed cost.
-        for text, following in pairwise(chain(pieces(self.path, size), [""])):
+        for text, following in pairwise(
+            chain(pieces(self.path, chain([min(size, _TOP_CHARACTERS)] * taste, repeat(size))), [""])
+        ):
             while text and first < self._first_row:
                 text, first = text.partition("\n")[2], first + 1
             text, rest = rest + text, ""
+            count = -1
             if text and next(wanted):
                 lines = self._dialect.regular(text, first, not following, faults)
-                faulty, rest = faulty + lines.faulty, lines.rest
+                count, faulty, rest = lines.size, faulty + lines.faulty, lines.rest
                 if len(lines.rows):
                     yield self._parsed(lines._replace(faulty=faulty), numbers, texts, missing)
                     faulty = [row for row in faulty if row > lines.rows[-1]]
-            first += text.count("\n") - rest.count("\n")
+            first += (text.count("\n") if count < 0 else count) - rest.count("\n")
 
     def bad_cell(self, row: int, place: int, cell: str) -> Fault:
         problem = "is not a number that float32 holds"
@@ -173,37 +173,14 @@ class Sheet:
     def _parsed(
         self, lines: Lines, numbers: Collection[int], texts: Collection[int], missing: cells.Missing
     ) -> Block:
-        import pandas  # It is large, and only tables need it.
-
-        delimiter = self._dialect.delimiter
-        mark = "," if delimiter != "," and self.marks.count(",") > self.marks.count(".") else "."
-        plain = [at for at in numbers if at not in texts and self.marks[at] == mark]
-        places = sorted({*numbers, *texts})
-        frame = pandas.read_csv(
-            io.BytesIO(lines.data),
-            sep=delimiter,
-            decimal=mark,
-            names=range(len(self.header)),
-            usecols=places,
-            dtype=dict.fromkeys(set(places).difference(plain), object),
-            na_values={at: [*_USUAL_BLANKS, *missing.words] for at in plain},
-            keep_default_na=False,
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            low_memory=False,
-        )
+        grid = Grid(lines.data, lines.ends, len(self.header))
         after_fault = np.zeros(len(lines.rows) + 1, bool)
         after_fault[np.searchsorted(lines.rows, lines.faulty)] = True
         block = Block(lines.rows, {}, {}, after_fault[:-1], lines.unfinished)
-        for at in places:
-            values: Array = frame[at].to_numpy()
-            if at in numbers and values.dtype.kind == "O":
-                positions, names = distinct(values)
-                block.numbers[at] = missing.numbers(names, self.marks[at])[positions]
-            elif at in numbers:
-                block.numbers[at] = missing.blanked(cells.bounded(values.astype(np.float64)))
-            if at in texts or np.isinf(block.numbers[at]).any():
-                block.texts[at] = values if values.dtype.kind == "O" else values.astype(str).astype(object)
+        for at in numbers:
+            block.numbers[at] = grid.numbers(at, self.marks[at], missing, self._large)
+        for at in {*texts, *(at for at in numbers if np.isinf(block.numbers[at]).any())}:
+            block.texts[at] = grid.texts(at)
         return block
 
     def _columns(self) -> list[Sequence[str]]:
@@ -250,7 +227,7 @@ _Row = tuple[int, int, list[str]]  # its first line's number, that of the line a
 
 def _top_lines(path: Path) -> list[str]:
     lines: list[str] = []
-    source: Any = pieces(path, _TOP_CHARACTERS)
+    source: Any = pieces(path, repeat(_TOP_CHARACTERS))
     with closing(source):
         for text in source:
             lines += text.removesuffix("\n").split("\n")

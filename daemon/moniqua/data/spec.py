@@ -120,6 +120,13 @@ def read_metadata(model: ModelProto) -> dict[str, Any]:
         raise MoniquaError("The model's moniqua.* metadata is damaged. Export the model again.") from None
 
 
+def stated_needs(export: bytes) -> str:
+    """What an export says of its inputs. One from a daemon of release 0.1.0 says nothing."""
+    return "".join(
+        entry.value for entry in ModelProto.FromString(export).metadata_props if entry.key == INPUTS_KEY
+    )
+
+
 def _input_needs(data: DataSettings) -> str:
     """What a program must do to its data before the model, in words."""
     columns, steps = data.used_columns, []

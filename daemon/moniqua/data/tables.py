@@ -11,11 +11,12 @@ from moniqua._util.arrays import Array
 from moniqua.data import cells, codes
 from moniqua.data.clock import Clock, pace
 from moniqua.data.faults import Faults
+from moniqua.data.grid import distinct, text
 from moniqua.data.labels import LabelReader, SheetLabels, has_label, unlabelled_error
 from moniqua.data.names import class_key, quoted
 from moniqua.data.samples import Log, Samples, Stored, no_labels
 from moniqua.data.settings import Column, DataSettings
-from moniqua.data.sheets import Block, Sheet, distinct, open_sheets
+from moniqua.data.sheets import Block, Sheet, open_sheets
 from moniqua.data.spec import Spec
 from moniqua.data.spool import Spool, View
 from moniqua.errors import MoniquaError
@@ -98,7 +99,7 @@ class _Table:
                 if targets is not None:
                     self._labels.append(targets[good])
                 if clock and self._times:
-                    self._times.append(_encoded(clock.written(block)))
+                    self._times.append(clock.written(block))
             if self._faults.count > max(_HOPELESS, self._values.shape[0]):
                 break
 
@@ -124,7 +125,7 @@ class _Table:
         for place in sorted(numbers.intersection(block.texts)):
             if sheet.header[place] not in self._data.time:
                 for at in self._skip(sheet, block, good, np.isinf(block.numbers[place])):
-                    self._faults.add(sheet.bad_cell(block.rows[at], place, str(block.texts[place][at])))
+                    self._faults.add(sheet.bad_cell(block.rows[at], place, text(block.texts[place][at])))
         return good
 
     def _skip(self, sheet: Sheet, block: Block, good: Array, bad: Array) -> list[int]:
@@ -197,13 +198,6 @@ class _Table:
             return wide
 
         return View((values.shape[0], len(source)), values.dtype, fetch)
-
-
-def _encoded(texts: Array) -> Array:
-    try:
-        return texts.astype(f"S{_TIME_BYTES}")
-    except UnicodeError:
-        return np.array([text.encode() for text in texts], f"S{_TIME_BYTES}")
 
 
 class _ColumnReader:

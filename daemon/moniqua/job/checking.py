@@ -10,6 +10,7 @@ from moniqua._util.arrays import Array
 from moniqua.data import Dataset, Shard, Source
 from moniqua.data.names import listing
 from moniqua.data.statistics import batch_size_for, class_counts
+from moniqua.data.windows import Windows
 from moniqua.job.evaluation import evaluate
 from moniqua.job.job import Job
 from moniqua.training.inference import Predictor
@@ -31,15 +32,20 @@ def check_data(job: Job, source: Source, shard: Shard | None = None) -> DataRepo
     dataset = job.open_data(source, shard)
     inputs = {name: list(array.shape[1:]) for name, array in next(dataset.each(1)).inputs.items()}
     try_model(job, dataset)
+    parts = dataset.split_holdout(job.settings.data.holdout)
     sizes = [0, 0]  # trained on, and held out
 
     def targets() -> Iterator[Array]:
-        for at, part in enumerate(dataset.split_holdout(job.settings.data.holdout)):
+        for at, part in enumerate(parts):
             for batch in part.each(batch_size_for(dataset)) if part else ():
                 sizes[at] += len(batch.targets)
                 yield batch.targets
 
-    counts = class_counts(targets(), job.spec)
+    if isinstance(dataset, Windows):  # Its rows have all been read, and some windows are in neither part.
+        sizes, samples = [len(part or ()) for part in parts], len(dataset)
+        counts = class_counts(dataset.targets(), job.spec)
+    else:
+        counts, samples = class_counts(targets(), job.spec), sum(sizes)
     names = job.settings.data.classes or [str(at) for at in range(len(counts))]
     classes = dict(zip(names, counts.tolist(), strict=False))
     warnings = list(dataset.warnings)
@@ -47,7 +53,7 @@ def check_data(job: Job, source: Source, shard: Shard | None = None) -> DataRepo
         warnings.append(f"This device has no sample of {listing(absent)}. It learns them from its peers.")
     if sizes[0] < job.settings.training.batch_size:
         warnings.append(f"{sizes[0]} samples are fewer than one batch, so each batch repeats some.")
-    return DataReport(sum(sizes), sizes[1], inputs, classes, warnings)
+    return DataReport(samples, sizes[1], inputs, classes, warnings)
 
 
 def check_model(model: ModelProto, settings: TrainingSettings) -> ModelReport:

@@ -19,6 +19,7 @@ from moniqua.data.settings import Column
 from moniqua.data.spec import STANDALONE_KEY, Input, Spec
 from moniqua.errors import MoniquaError
 from moniqua.job.answers import Answers, Kind
+from moniqua.job.model_files import parse_model
 from moniqua.training.inference import Predictor
 
 _VERSION = "1"
@@ -57,9 +58,11 @@ def standalone(plain: ModelProto) -> tuple[ModelProto, list[str]]:
     return model, answers.warnings
 
 
-def interface(model: ModelProto) -> str:
+def standalone_file(export: bytes) -> tuple[bytes, str, list[str]]:
+    """The same for a file's bytes, with a note on what it takes and gives."""
+    model, warnings = standalone(parse_model(export, "The export"))
     takes, gives = ([value.name for value in side] for side in (model.graph.input, model.graph.output))
-    return f"It takes {listing(takes)}, and gives {listing(gives)}."
+    return model.SerializeToString(), f"It takes {listing(takes)}, and gives {listing(gives)}.", warnings
 
 
 class _Graph:

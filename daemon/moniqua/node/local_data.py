@@ -29,7 +29,7 @@ class LocalData:
         try:
             (self.train, self.held_out, self.summary), self._stale = self._read(), []
         except MoniquaError as error:
-            self._stale = [f"Could not read the data again. {error}"]
+            self._stale = [f"Could not read the data again. {error.problem.text}"]
 
     def _read(self) -> tuple[Dataset, Dataset | None, Device]:
         """The last is what the fleet is told of the data."""
