@@ -38,8 +38,8 @@ def open_data(source: Source, spec: Spec, shard: Shard | None = None, seed: int 
 def fit(samples: Samples, spec: Spec, shard: Shard | None = None, seed: int = 0) -> Dataset:
     dataset = (_windows if _is_cut(samples, spec) else _indexed)(samples, spec, shard, seed)
     if spec.data.magnitude:
-        dataset.warnings += unit_warnings(
-            draw_inputs([dataset], seed, _UNIT_CHECK_VALUES), spec, samples.origin
+        samples.warnings.extend(
+            unit_warnings(draw_inputs([dataset], seed, _UNIT_CHECK_VALUES), spec, samples.origin)
         )
     return dataset
 
