@@ -24,7 +24,7 @@ def command(
 ) -> None:
     """Say what a model will train, or how this device's data fits a job."""
     from moniqua.data import Shard
-    from moniqua.job.checking import check_data, check_model
+    from moniqua.job.checking import check_data, check_model, check_new_model
     from moniqua.job.evaluation import stored_settings
     from moniqua.job.job import SETTINGS_FILE, Job
     from moniqua.job.model_files import read_model
@@ -34,17 +34,16 @@ def command(
     if data:
         if target.is_file():
             raise MoniquaError("--data is checked against a job. Give the folder that `moniqua init` made.")
-        job = Job.load(target).with_changes(changes)
+        job = Job.load(target, lean=True).with_changes(changes)
         document = asdict(check_data(job, data, Shard.parse(shard) if shard else None))
         show(_data_lines(data, document), document, as_json)
         return
     if target.is_dir():
-        job = Job.load(target)
-        model, settings = job.model, job.settings
+        job = Job.load(target, lean=True)
+        report = check_model(job.model, job.settings.with_changes(changes).training)
     else:
         model = read_model(target)
-        settings = stored_settings(model)
-    report = check_model(model, settings.with_changes(changes).training)
+        report = check_new_model(model, stored_settings(model).with_changes(changes))
     document = {"trainable": report.trainable, **asdict(report)}
     show(_model_lines(document), document, as_json)
     if report.problems:

@@ -41,7 +41,7 @@ def command(
     from moniqua.job.evaluation import evaluate_source
     from moniqua.job.model_files import read_model
 
-    score = evaluate_source(read_model(model), data, **options)
+    score = evaluate_source(read_model(model, lean=True), data, **options)
     show(_lines(score), asdict(score), as_json)
 
 
@@ -49,11 +49,24 @@ def _lines(score: "Score") -> Iterator[str]:
     yield f"samples   {score.samples:,}"
     mean = "" if score.baseline_loss is None else f"  (always the mean: {score.baseline_loss:.6g})"
     yield f"loss      {score.loss:.6g}{mean}"
+    if score.perplexity is not None:
+        yield f"perplexity {score.perplexity:.6g}"
+    if score.outputs:
+        yield ""
+        yield from _outputs(score)
     if score.accuracy is not None:
         yield f"accuracy  {score.accuracy:.2%}  (always the commonest class: {score.baseline:.2%})"
         yield ""
         yield from _table(score)
     yield from (f"Warning: {warning}" for warning in score.warnings)
+
+
+def _outputs(score: "Score") -> list[str]:
+    from moniqua_cli.display import table
+
+    rows = [[plain(one.name)[:24], f"{one.loss:.6g}", f"{one.baseline_loss:.6g}"] for one in score.outputs]
+    heading, *lines = table(["output", "squared error", "always the mean"], rows)
+    return [heading, *capped(lines)]
 
 
 def _table(score: "Score") -> list[str]:

@@ -4,8 +4,9 @@ from moniqua.autodiff import rules as rules
 from moniqua.autodiff.analysis import Blocker, Parameters, parameters
 from moniqua.autodiff.builder import PORTABLE, Builder, Forms
 from moniqua.autodiff.forward import FROZEN, Norm
-from moniqua.autodiff.repair import with_weights_as_inputs, write_back
-from moniqua.autodiff.step import Loss, StepGraph, differentiate, final_activation
+from moniqua.autodiff.importing import imported
+from moniqua.autodiff.repair import with_weights_as_inputs, write_back, written_back
+from moniqua.autodiff.step import Loss, SizeError, StepGraph, differentiate, final_activation
 
 __all__ = [
     "FROZEN",
@@ -16,10 +17,13 @@ __all__ = [
     "Loss",
     "Norm",
     "Parameters",
+    "SizeError",
     "StepGraph",
     "differentiate",
     "final_activation",
+    "imported",
     "parameters",
     "with_weights_as_inputs",
     "write_back",
+    "written_back",
 ]

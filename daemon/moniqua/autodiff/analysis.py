@@ -7,17 +7,22 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto
 
 from moniqua._util.arrays import Array
-from moniqua.autodiff.node import Node, needed, subgraphs
+from moniqua.autodiff.lean import array_of
+from moniqua.autodiff.node import Node, needed
 from moniqua.autodiff.provenance import HOW_TO_EXPORT, Provenance, is_invented, module_of, traced_in_training
 from moniqua.autodiff.rebatch import recorded_batch
 from moniqua.autodiff.repair import repaired
 from moniqua.autodiff.roles import Role, Roles
 from moniqua.autodiff.standard import data_inputs
 from moniqua.autodiff.table import FLOATS, downstream, is_differentiable, results, sources, upstream
+from moniqua.autodiff.untouched import untouched_layers
 from moniqua.errors import MoniquaError
+
+_FIXED = (Role.CONSTANT, Role.LIKELY_CONSTANT)
+_SHOWN = 5  # A message names this many layers.
 
 
 class Blocker(NamedTuple):
@@ -40,6 +45,7 @@ class Parameters:
     constants: list[str]  # float initializers that are not weights
     blockers: list[Blocker]
     notes: list[str]
+    untouched: list[str]  # the layers whose weights neither train nor were frozen
 
     def require_trainable(self) -> None:
         if self.blockers:
@@ -48,26 +54,37 @@ class Parameters:
                 "that come before with `training.freeze`, or export the model without these operators."
             )
         if not self.trained:
-            fix = "Freeze less in `training.freeze`." if self.frozen else "Export it with float32 weights."
+            fix = "Export it with float32 weights."
+            if self.frozen:
+                fix = "Freeze less in `training.freeze`, or name more in `training.train`."
+            elif self.untouched:
+                fix = f"No gradient reaches those of {_some(self.untouched)}. Give a float32 neural network."
             raise MoniquaError(f"The model has no weights to train. {fix}")
 
 
-def parameters(model: ModelProto, freeze: Sequence[str] = ()) -> Parameters:
-    """What training would change. A pattern in `freeze` is a glob on names, or a dotted prefix of them."""
-    return analyse(repaired(model), freeze)
+def parameters(model: ModelProto, freeze: Sequence[str] = (), train: Sequence[str] = ()) -> Parameters:
+    """What would train: the weights that match `train`, or else all, less those that match `freeze`.
+
+    A pattern is a glob on names, or a dotted prefix of them.
+    """
+    return analyse(repaired(model), freeze, train)
 
 
-def analyse(model: ModelProto, freeze: Sequence[str]) -> Parameters:
+def analyse(model: ModelProto, freeze: Sequence[str], train: Sequence[str]) -> Parameters:
     """Like `parameters`, for a model that is already repaired."""
     graph, origin = model.graph, Provenance(model.graph)
     nodes = needed([Node(proto) for proto in graph.node], [graph.output[0].name])
     reaching = upstream(nodes, graph.output[0].name)
-    arrays = {t.name: numpy_helper.to_array(t) for t in graph.initializer if t.data_type == TensorProto.FLOAT}
+    arrays = {t.name: array_of(t) for t in graph.initializer if t.data_type == TensorProto.FLOAT}
     roles = Roles(nodes, arrays, {value.name for value in data_inputs(graph)}, origin)
     role = {name: roles.of(name) if name in reaching else Role.CONSTANT for name in arrays}
+    role |= {name: Role.WEIGHT for name in train if name in arrays.keys() & reaching and role[name] in _FIXED}
     weights = [name for name in arrays if role[name] in (Role.WEIGHT, Role.LIKELY_WEIGHT)]
     running = [name for name in arrays if role[name] is Role.STATISTIC]
-    frozen = _matching({name: _aliases(name, roles, origin) for name in weights + running}, freeze)
+    aliases = {name: _aliases(name, roles, origin) for name in weights + running}
+    frozen = _matching(aliases, freeze, "freeze")
+    if train:
+        frozen |= set(weights) - _matching(aliases, train, "train")
     trained = {name: arrays[name] for name in weights if name not in frozen}
     statistics = {
         name: arrays[name]
@@ -81,22 +98,28 @@ def analyse(model: ModelProto, freeze: Sequence[str]) -> Parameters:
         Blocker(node.op, node.label)
         for node in nodes
         if not varying.isdisjoint(sources(node)) and not reaching.isdisjoint(results(node))
-        if not (is_differentiable(node.op) or _only_reshapes(node))
+        if not is_differentiable(node.op)
     ]
+    untouched = list(untouched_layers(graph, {*weights, *running}))
+    notes = list(_notes(model, nodes, origin, {name: role[name] for name in arrays if name not in frozen}))
+    if untouched and trained:
+        notes.append(
+            f"The weights of {_some(untouched)} stay fixed. Only float32 weights train, and only if they are "
+            "no fixed buffer and the first output's gradient reaches them."
+        )
     return Parameters(
         trained,
         statistics,
         [name for name in weights + running if name not in trained and name not in statistics],
-        [name for name in arrays if role[name] in (Role.CONSTANT, Role.LIKELY_CONSTANT)],
+        [name for name in arrays if role[name] in _FIXED],
         blockers,
-        list(_notes(model, nodes, origin, {name: role[name] for name in arrays if name not in frozen})),
+        notes,
+        untouched,
     )
 
 
-def _only_reshapes(node: Node) -> bool:
-    """`x.squeeze(axis)` is exported as an If on the axis's size, which is settled when the step is built."""
-    inner = {proto.op_type for graph in subgraphs(node.proto) for proto in graph.node}
-    return node.op == "If" and inner <= {"Constant", "Identity", "Squeeze"}
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if names[_SHOWN:] else "")
 
 
 def _aliases(name: str, roles: Roles, origin: Provenance) -> list[str]:
@@ -112,7 +135,7 @@ def _aliases(name: str, roles: Roles, origin: Provenance) -> list[str]:
     ]
 
 
-def _matching(aliases: Mapping[str, Sequence[str]], patterns: Sequence[str]) -> set[str]:
+def _matching(aliases: Mapping[str, Sequence[str]], patterns: Sequence[str], setting: str) -> set[str]:
     matched: set[str] = set()
     for pattern in patterns:
         globs = (pattern, f"{pattern}.*", f"{pattern}/*")
@@ -121,7 +144,7 @@ def _matching(aliases: Mapping[str, Sequence[str]], patterns: Sequence[str]) -> 
             known = [names[-1] for names in aliases.values()]
             examples = ", ".join(f"`{name}`" for name in get_close_matches(pattern, known, 3, 0))
             raise MoniquaError(
-                f"The pattern `{pattern}` in `training.freeze` matches no weights. "
+                f"The pattern `{pattern}` in `training.{setting}` matches no weights. "
                 f"The nearest names are {examples or 'none'}; `moniqua check` lists them all."
             )
         matched |= found
@@ -140,6 +163,8 @@ def _notes(
         )
     if model.producer_name == "pytorch" and not ops["Dropout"] and not any(map(traced_in_training, nodes)):
         yield f"The file holds no Dropout. If the PyTorch model has any, {HOW_TO_EXPORT}."
+    if model.producer_name == "tf2onnx":
+        yield "Keras exports no Dropout, and a trained BatchNorm as a plain product. Neither acts here."
     if random := [op for op in ops if op.startswith(("Random", "Bernoulli", "Multinomial"))]:
         yield f"The model draws random numbers ({', '.join(random)}), and will go on doing so when exported."
     if batch := recorded_batch(model):
@@ -150,7 +175,7 @@ def _notes(
         yield "Some weights are not float32, and do not train. Export the model in float32 to train them."
     guesses = {
         Role.LIKELY_WEIGHT: "They will train; name any that is a fixed buffer in `training.freeze`.",
-        Role.LIKELY_CONSTANT: f"They stay fixed. If one is a parameter of a PyTorch model, {HOW_TO_EXPORT}.",
+        Role.LIKELY_CONSTANT: "They stay fixed. To train one, set `training.train` to `*` and its name.",
     }
     for guess, advice in guesses.items():
         if names := ", ".join(f"`{name}`" for name in role if role[name] is guess):

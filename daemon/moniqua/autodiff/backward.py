@@ -24,8 +24,8 @@ def blaming(node: Node) -> Iterator[None]:
 
 def backpropagate(b: Builder, seeds: Mapping[str, str], wanted: Sequence[str]) -> list[str]:
     """Given the gradients of some values, add the nodes for the gradients of `wanted`."""
-    forward = list(b.nodes)
-    b.vary(downstream(forward, set(wanted)))
+    forward, kept = list(b.nodes), set(wanted)
+    b.vary(downstream(forward, kept))
     parts: defaultdict[str, list[str]] = defaultdict(list, {name: [grad] for name, grad in seeds.items()})
 
     def total(name: str) -> str | None:
@@ -34,7 +34,7 @@ def backpropagate(b: Builder, seeds: Mapping[str, str], wanted: Sequence[str]) -
     for node in reversed(forward):
         outputs, inputs, pullback = b.pullbacks.get(node.output, (node.outputs, node.inputs, None))
         grads = [total(name) for name in outputs]
-        for name in outputs:
+        for name in set(outputs) - kept:
             parts.pop(name, None)
         if any(grads) and not b.varying.isdisjoint(inputs if pullback else sources(node)):
             with blaming(node):

@@ -20,6 +20,7 @@ from onnx import (
 )
 
 from moniqua._util.arrays import Array
+from moniqua.autodiff.lean import array_of, place_of
 from moniqua.autodiff.node import Node, needed
 from moniqua.autodiff.shapes import Probe, Shape
 
@@ -69,6 +70,7 @@ class Builder:
         self.producers: dict[str, Node] = {}
         self.inputs: dict[str, ValueInfoProto] = {}
         self.constants: dict[str, Array] = {}
+        self.lean: dict[str, TensorProto] = {}  # the constants that stay in their file
         self.pullbacks: dict[str, tuple[Sequence[str], Sequence[str], Pullback]] = {}
         self.lookups: list[tuple[str, str, str]] = []  # see `StepGraph.lookups`
         self.varying: set[str] = set()  # values that a gradient is wanted for
@@ -107,6 +109,12 @@ class Builder:
                 probe.set_constant(name, array)
         return name
 
+    def store(self, tensor: TensorProto) -> None:
+        """Add one of a model's initializers as a constant."""
+        self.constant(array_of(tensor), name=tensor.name)
+        if place_of(tensor):
+            self.lean[tensor.name] = tensor
+
     def append(self, node: Node) -> None:
         self.nodes.append(node)
         self.producers.update(dict.fromkeys(node.outputs, node))
@@ -139,16 +147,33 @@ class Builder:
 
     def subgraph(self, build: Callable[..., Sequence[str]], ranks: Sequence[int] = ()) -> GraphProto:
         """The body of a Scan or If, from a function of its float inputs. It may read outer values."""
-        outer = self.nodes, self._built
-        self.nodes, self._built = [], {}  # A node shared with the outer graph would run in either branch.
         inputs = [
             helper.make_tensor_value_info(self.fresh("step"), TensorProto.FLOAT, [None] * rank)
             for rank in ranks
         ]
+        return self._subgraph(build, inputs, lambda _: TensorProto.FLOAT)
+
+    def typed_subgraph(
+        self, build: Callable[..., Sequence[str]], like: Sequence[str] = (), rows_of: Sequence[str] = ()
+    ) -> GraphProto:
+        """A body whose inputs are typed as the values in `like`, and then as rows of those in `rows_of`."""
+        inputs = []
+        for at, outer in enumerate([*like, *rows_of]):
+            name, element, start = self.fresh("step"), self.element_type(outer), int(at >= len(like))
+            inputs.append(helper.make_tensor_value_info(name, element, [None] * (self.rank(outer) - start)))
+            for probe in self.probes:
+                probe.types[name] = helper.make_tensor_type_proto(element, (probe.shape(outer) or ())[start:])
+        return self._subgraph(build, inputs, lambda name: self.element_type(name) or TensorProto.FLOAT)
+
+    def _subgraph(
+        self, build: Callable[..., Sequence[str]], inputs: list[ValueInfoProto], element: Callable[[str], int]
+    ) -> GraphProto:
+        outer = self.nodes, self._built
+        self.nodes, self._built = [], {}  # A node shared with the outer graph would run in either branch.
         outputs = self.distinct(build(*(value.name for value in inputs)))
         nodes = [node.proto for node in needed(self.nodes, outputs)]
         self.nodes, self._built = outer
-        results = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
+        results = [helper.make_tensor_value_info(name, element(name), None) for name in outputs]
         return helper.make_graph(nodes, self.fresh("body"), inputs, results)
 
     def distinct(self, names: Iterable[str]) -> list[str]:
@@ -171,7 +196,11 @@ class Builder:
             "step",
             list(self.inputs.values()),
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
-            [numpy_helper.from_array(array, name) for name, array in self.constants.items() if name in read],
+            [
+                self.lean.get(name) or numpy_helper.from_array(array, name)
+                for name, array in self.constants.items()
+                if name in read
+            ],
         )
         versions = {node.proto.domain: 1 for node in self.producers.values()}
         versions |= {entry.domain: entry.version for entry in imports} | {"": self.opset}

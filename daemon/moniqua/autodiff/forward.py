@@ -4,12 +4,13 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from moniqua.autodiff import blocked
 from moniqua.autodiff.backward import blaming
 from moniqua.autodiff.blocked.layers import channels_of
 from moniqua.autodiff.builder import Builder
+from moniqua.autodiff.control import CONTROL_FLOW, Scope
 from moniqua.autodiff.node import Node
 from moniqua.autodiff.rules.dropout import drop
 from moniqua.autodiff.rules.normalization import normalize_batch, normalize_by_statistics
@@ -25,6 +26,7 @@ class Norm(NamedTuple):
     mean: str
     variance: str
     momentum: float  # the share of the old statistics that a step keeps
+    flat: bool = False  # whether a sample has a single value for each channel
 
 
 class Forward:
@@ -86,6 +88,8 @@ class Forward:
             for tensor in branch.initializer:
                 b.constant(numpy_helper.to_array(tensor), name=tensor.name)
             return self._inline(list(map(Node, branch.node)), [value.name for value in branch.output])
+        if varies and node.op in CONTROL_FLOW:
+            return CONTROL_FLOW[node.op](self._scope(node), node)
         if varies and (outputs := blocked.lower(b, node)):
             return outputs
         if varies and node.op in LOWERINGS:
@@ -94,10 +98,20 @@ class Forward:
             return self._inline(*definition(b, node))
         return None
 
+    def _scope(self, node: Node) -> Scope:
+        b, names = self.b, {name: self.name(name) for name in node.captured}
+        floats = (name for name in dict.fromkeys(names.values()) if b.element_type(name) == TensorProto.FLOAT)
+
+        def inline(nodes: Sequence[Node], varying: Collection[str], outputs: Sequence[str]) -> list[str]:
+            return Forward(b, varying)._inline(nodes, outputs)
+
+        return Scope(b, names, [name for name in floats if name in self._varying], inline)
+
     def _batch_norm(self, node: Node, varies: bool) -> Sequence[str] | None:
         x, (mean, variance) = node.inputs[0], node.inputs[3:]
         if mean in self.statistics:
-            self.norms[mean] = Norm(mean, variance, node.get("momentum", 0.9))
+            flat = set(self.b.shape(x)[2:]) <= {1}
+            self.norms[mean] = Norm(mean, variance, node.get("momentum", 0.9), flat)
             frozen = self.b.input(FROZEN, np.float32, [])
             output, self.statistics[mean], self.statistics[variance] = normalize_batch(
                 channels_of(self.b, x), node, self.statistics[mean], self.statistics[variance], frozen

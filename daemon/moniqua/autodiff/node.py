@@ -1,6 +1,6 @@
 """One operator of a graph, and the walks over lists of them that several passes need."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from onnx import GraphProto, NodeProto, helper
@@ -50,6 +50,24 @@ class Node:
 
 def subgraphs(proto: NodeProto) -> Iterator[GraphProto]:
     return (attribute.g for attribute in proto.attribute if attribute.type == attribute.GRAPH)
+
+
+def every_graph(graph: GraphProto) -> Iterator[GraphProto]:
+    """The graph, and then its subgraphs at any depth."""
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from every_graph(inner)
+
+
+def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Rename values wherever nodes at any depth read or make them, and among the graph's outputs."""
+    for inner in every_graph(graph):
+        for node in inner.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+        for value in inner.output:
+            value.name = names.get(value.name, value.name)
 
 
 def _captured(graph: GraphProto) -> list[str]:

@@ -10,6 +10,7 @@ from ast import literal_eval
 
 from onnx import GraphProto
 
+from moniqua.autodiff.marks import Mark, marked
 from moniqua.autodiff.node import Node
 
 HOW_TO_EXPORT = (
@@ -23,7 +24,7 @@ def is_invented(name: str) -> bool:
 
 
 class Provenance:
-    """The PyTorch parameters and buffers that a dynamo export lists. It is empty for other files."""
+    """The PyTorch parameters and buffers that a dynamo export lists, and the tensors that `init` marked."""
 
     def __init__(self, graph: GraphProto) -> None:
         text = next((entry.value for entry in graph.metadata_props if entry.key.endswith("signature")), "")
@@ -33,6 +34,7 @@ class Provenance:
         self._targets = {placeholder: target for placeholder, _, target in entries}
         self.parameters = {target for _, kind, target in entries if kind == "PARAMETER"}
         self.buffers = set(self._targets.values()) - self.parameters
+        self.weights, self.fixed = (set(marked(graph, mark)) for mark in (Mark.WEIGHTS, Mark.FIXED))
 
     def tensors(self, node: Node) -> list[str]:
         """The parameters and buffers that the node's line of the program read, in order."""

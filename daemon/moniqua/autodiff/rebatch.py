@@ -4,13 +4,15 @@ The batch axis is followed by building the graph at the recorded size and at ano
 leaves room for doubt about where the axis went, the result is checked by running both models.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import prod
 
 import numpy as np
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, helper
 
+from moniqua._util.arrays import Array
 from moniqua.autodiff.builder import Builder, Unsupported
+from moniqua.autodiff.lean import for_session
 from moniqua.autodiff.node import Node, needed
 from moniqua.autodiff.shapes import ShapeClash, shape_in
 from moniqua.autodiff.standard import add_data_inputs, constant_in, data_inputs, opset_of
@@ -34,7 +36,7 @@ def unbake(model: ModelProto, trained: Collection[str], shapes: Mapping[str, Seq
     )
     add_data_inputs(b, model, shapes)
     for tensor in model.graph.initializer:
-        b.constant(numpy_helper.to_array(tensor), name=tensor.name)
+        b.store(tensor)
     output, follower = model.graph.output[0].name, _Follower(b, batch, trained)
     for node in needed([Node(proto) for proto in model.graph.node], [output]):
         follower.add(node)
@@ -145,6 +147,11 @@ def _compare(model: ModelProto, freed: ModelProto, b: Builder) -> None:
 
     rng = np.random.default_rng(0)
 
+    def evaluator(lean: ModelProto) -> Callable[[Mapping[str, Array]], Array]:
+        data, fed = for_session(lean)
+        run = ReferenceEvaluator(data).run
+        return lambda inputs: np.atleast_1d(next(iter(run(None, {**inputs, **fed}))))
+
     def draw(name: str) -> object:
         dtype = helper.tensor_dtype_to_np_dtype(b.element_type(name))
         shape = [size or 1 for size in b.probes[0].shape(name) or ()]
@@ -154,9 +161,8 @@ def _compare(model: ModelProto, freed: ModelProto, b: Builder) -> None:
     joined = {name: np.concatenate([half[name] for half in halves]) for name in b.inputs}
     try:
         with np.errstate(all="ignore"):
-            original = ReferenceEvaluator(model)
-            apart = np.concatenate([np.atleast_1d(next(iter(original.run(None, half)))) for half in halves])
-            [together] = ReferenceEvaluator(freed).run(None, joined)
+            apart = np.concatenate(list(map(evaluator(model), halves)))
+            together = evaluator(freed)(joined)
     except (NotImplementedError, RuntimeError, TypeError, ValueError, IndexError) as error:
         raise ShapeClash("its Reshapes could not be checked at another batch size") from error
     if np.shape(together) != apart.shape or not np.allclose(together, apart, 1e-3, 1e-4, equal_nan=True):

@@ -5,7 +5,7 @@ Repairing twice changes nothing, so a model that was written back keeps its tens
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import count
 
 import numpy as np
@@ -13,6 +13,7 @@ from onnx import GraphProto, ModelProto, TensorProto, external_data_helper, help
 
 from moniqua._util.arrays import Array
 from moniqua.autodiff.inference import set_inference_mode
+from moniqua.autodiff.lean import array_of, embed, fill, place_of, serialized
 from moniqua.autodiff.node import Node
 from moniqua.autodiff.provenance import Provenance, is_invented, module_of
 from moniqua.autodiff.roles import Use, is_statistic, uses_in
@@ -20,16 +21,20 @@ from moniqua.autodiff.standard import constant_in, flattened, opset_of, relabel
 from moniqua.errors import MoniquaError
 
 
-def repaired(model: ModelProto) -> ModelProto:
-    """A copy in inference mode, with one initializer for each parameter and each running statistic."""
+def require_whole(model: ModelProto) -> None:
     if any(external_data_helper.uses_external_data(tensor) for tensor in model.graph.initializer):
         raise MoniquaError("The model's weights are in another file. Keep its `.onnx.data` file beside it.")
     if not model.graph.output:
         raise MoniquaError("The model has no output. Export it again.")
+
+
+def repaired(model: ModelProto) -> ModelProto:
+    """A copy in inference mode, with one initializer for each parameter and each running statistic."""
+    require_whole(model)
     model = flattened(model)
     relabel(model)
     graph = model.graph
-    for step in (_store_constants, _split_aliases, _split_merged, _restore_biases, _tie, _spell_out_padding):
+    for step in (store_constants, _split_aliases, _split_merged, _restore_biases, _tie, _spell_out_padding):
         step(graph)
     set_inference_mode(graph, opset_of(model))
     return model
@@ -37,15 +42,30 @@ def repaired(model: ModelProto) -> ModelProto:
 
 def write_back(model: ModelProto, values: Mapping[str, Array]) -> ModelProto:
     """The user's graph, in inference mode, holding `values` under the names that `parameters` gives."""
-    model = repaired(model)
+    model, large = _holding_small(model, values)
     tensors = _floats(model.graph)
-    variances = _variances(model.graph)
+    for name, value in large.items():
+        fill(tensors[name], value)
+    return embed(model)
+
+
+def written_back(model: ModelProto, values: Mapping[str, Array]) -> Iterator[bytes]:
+    """The bytes of `write_back`, in pieces. Those of a lean model are never all in memory."""
+    return serialized(*_holding_small(model, values))
+
+
+def _holding_small(model: ModelProto, values: Mapping[str, Array]) -> tuple[ModelProto, dict[str, Array]]:
+    """The repaired model with the values of all but its lean tensors, and the values of those."""
+    model, large = repaired(model), {}
+    tensors, variances = _floats(model.graph), _variances(model.graph)
     for name, value in values.items():
         # Quantized averaging can push a small running variance below zero for a moment.
         stored = np.abs(value) if name in variances else value
-        tensors[name].raw_data = np.asarray(stored, "<f4").reshape(tensors[name].dims).tobytes()
-        tensors[name].ClearField("float_data")
-    return model
+        if place_of(tensors[name]):
+            large[name] = stored
+        else:
+            fill(tensors[name], stored)
+    return model, large
 
 
 def with_weights_as_inputs(model: ModelProto, names: Collection[str]) -> tuple[ModelProto, set[str]]:
@@ -76,11 +96,16 @@ def _store(graph: GraphProto, name: str, array: Array) -> None:
     graph.initializer.append(numpy_helper.from_array(array, name))
 
 
+def _store_copy(graph: GraphProto, name: str, tensor: TensorProto) -> None:
+    graph.initializer.append(tensor)
+    graph.initializer[-1].name = name
+
+
 def _is_uniform(array: Array) -> bool:
     return bool((array == array.flat[0]).all()) if array.size else False
 
 
-def _store_constants(graph: GraphProto) -> None:
+def store_constants(graph: GraphProto) -> None:
     """Some converters keep all weights in Constant nodes."""
     if _floats(graph):
         return
@@ -114,7 +139,7 @@ def _split_aliases(graph: GraphProto) -> None:
             for user, index in uses[name]:
                 user.proto.input[index] = twins[0]
         else:
-            _store(graph, name, numpy_helper.to_array(tensors[source]))
+            _store_copy(graph, name, tensors[source])
             copies[source].append(name)
         graph.node.remove(node.proto)
 
@@ -128,7 +153,7 @@ def _split_merged(graph: GraphProto) -> None:
     for name, tensor in tensors.items():
         if len(uses[name]) < 2:
             continue
-        array = numpy_helper.to_array(tensor)
+        array = array_of(tensor)
         groups: dict[Hashable, list[Use]] = defaultdict(list)
         for node, index in uses[name]:
             groups[_owner(name, array, (node, index), origin, producers)].append((node, index))
@@ -139,7 +164,7 @@ def _split_merged(graph: GraphProto) -> None:
             known = [owner] if isinstance(owner, str) and owner not in taken else []
             copy = known[0] if known else next(c for n in count(1) if (c := f"{name}/{n}") not in taken)
             taken.add(copy)
-            _store(graph, copy, array)
+            _store_copy(graph, copy, tensor)
             for node, index in group:
                 node.proto.input[index] = copy
 
@@ -185,12 +210,15 @@ def _tie(graph: GraphProto) -> None:
     """Folding a Transpose leaves a tied weight as two tensors, which would drift apart."""
     matrices = {name: tensor for name, tensor in _floats(graph).items() if len(tensor.dims) == 2}
     by_corner: dict[Hashable, list[str]] = defaultdict(list)
+    folded = {tuple(sorted(tensor.dims)) for name, tensor in matrices.items() if is_invented(name)}
     for name in sorted(matrices, key=is_invented):
-        array = numpy_helper.to_array(matrices[name])
+        if tuple(sorted(matrices[name].dims)) not in folded:
+            continue
+        array = array_of(matrices[name])
         if min(array.shape) < 2 or np.ptp(array) == 0 or np.array_equal(array, array.T):
             continue
         candidates = by_corner[array.shape[::-1], array[0, 0]] if is_invented(name) else []
-        twins = [c for c in candidates if np.array_equal(numpy_helper.to_array(matrices[c]), array.T)]
+        twins = [c for c in candidates if np.array_equal(array_of(matrices[c]), array.T)]
         if twins:
             graph.initializer.remove(matrices[name])
             for value in [value for value in graph.input if value.name == name]:

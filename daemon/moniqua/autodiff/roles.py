@@ -47,6 +47,19 @@ def uses_in(nodes: Sequence[Node]) -> dict[str, list[Use]]:
     return uses
 
 
+def from_data(nodes: Sequence[Node], inputs: set[str]) -> set[str]:
+    """The values that depend on the samples, and not just on their shape."""
+    reached = set(inputs)
+    for node in nodes:
+        if node.op not in ("Shape", "Size") and not reached.isdisjoint(node.reads):
+            reached.update(node.outputs)
+    return reached
+
+
+def is_layer(node: Node, index: int) -> bool:
+    return index in _WEIGHT_INPUTS.get(node.op, ())
+
+
 def is_statistic(node: Node, index: int) -> bool:
     return node.op == "BatchNormalization" and index > 2
 
@@ -59,13 +72,8 @@ class Roles:
     ) -> None:
         self._arrays, self._origin, self._uses = arrays, origin, uses_in(nodes)
         self._producers = {name: node for node in nodes for name in node.outputs}
-        self._from_data = set(inputs)  # values that depend on the samples, and not just on their shape
-        for node in nodes:
-            if node.op not in ("Shape", "Size") and not self._from_data.isdisjoint(node.reads):
-                self._from_data.update(node.outputs)
-        self._in_layers = {
-            name for name in arrays if any(self._is_layer(*use) for use in self.meetings(name))
-        }
+        self._from_data = from_data(nodes, inputs)
+        self._in_layers = {name for name in arrays if any(is_layer(*use) for use in self.meetings(name))}
         self._learned = downstream(nodes, self._in_layers)
 
     def meetings(self, name: str) -> Iterator[Use]:
@@ -86,6 +94,8 @@ class Roles:
         meetings, array = list(self.meetings(name)), self._arrays[name]
         if any(is_statistic(*use) for use in meetings):
             return Role.STATISTIC
+        if name in self._origin.weights or name in self._origin.fixed:
+            return Role.WEIGHT if name in self._origin.weights else Role.CONSTANT
         if not meetings or name in self._origin.buffers or self._only_from_buffers(meetings, name):
             return Role.CONSTANT
         if name in self._origin.parameters or self._is_layers_own(name):
@@ -107,15 +117,12 @@ class Roles:
     def _is_layers_own(self, name: str) -> bool:
         """Whether it is a layer's weight, and not a scalar that scales one or a table of sines."""
         array = self._arrays[name]
-        direct = any(self._is_layer(*use) for use in self._uses[name])
+        direct = any(is_layer(*use) for use in self._uses[name])
         return (
             name in self._in_layers
             and (array.size > 1 or array.ndim > 1 or direct)
             and not _is_sinusoid(array)
         )
-
-    def _is_layer(self, node: Node, index: int) -> bool:
-        return index in _WEIGHT_INPUTS.get(node.op, ())
 
     def _is_bias(self, node: Node) -> bool:
         products = [self._producers.get(name) for name in node.inputs] if node.op == "Add" else []

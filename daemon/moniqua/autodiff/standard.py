@@ -1,6 +1,6 @@
 """Brings any model's nodes to one form: no local functions, and an opset that the rules are written for."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 import numpy as np
@@ -9,7 +9,6 @@ from onnx import (
     FunctionProto,
     GraphProto,
     ModelProto,
-    NodeProto,
     TypeProto,
     ValueInfoProto,
     defs,
@@ -21,7 +20,7 @@ from onnx import (
 
 from moniqua._util.arrays import Array
 from moniqua.autodiff.builder import OPSET, Builder
-from moniqua.autodiff.node import Node, subgraphs
+from moniqua.autodiff.node import Node, every_graph
 from moniqua.autodiff.shapes import shape_in
 from moniqua.errors import MoniquaError
 
@@ -71,6 +70,17 @@ def flattened(model: ModelProto) -> ModelProto:
     return copy
 
 
+def without_weights(model: ModelProto, inputs: Sequence[ValueInfoProto] = ()) -> ModelProto:
+    """A light model for ONNX's own tools, with its large tensors as inputs, beside any new `inputs`."""
+    graph = model.graph
+    large = [tensor for tensor in graph.initializer if prod(tensor.dims) > _SMALL]
+    small = [tensor for tensor in graph.initializer if prod(tensor.dims) <= _SMALL]
+    weights = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large]
+    fed, outputs = (inputs, []) if inputs else (data_inputs(graph), graph.output)
+    bare = helper.make_graph(graph.node, "bare", [*fed, *weights], outputs, small)
+    return helper.make_model(bare, opset_imports=model.opset_import, functions=model.functions)
+
+
 def convert_opset(model: ModelProto) -> None:
     """Move to the oldest opset, from `OPSET` on, that keeps every operator's meaning.
 
@@ -80,20 +90,14 @@ def convert_opset(model: ModelProto) -> None:
     rounds_up = any(Node(node).get("ceil_mode") for node in graph.node)
     oldest = _EXACT_POOL_SHAPES if rounds_up else OPSET
     if opset < oldest:
-        large = [tensor for tensor in graph.initializer if prod(tensor.dims) > _SMALL]
-        small = [tensor for tensor in graph.initializer if prod(tensor.dims) <= _SMALL]
-        inputs = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large]
-        bare = helper.make_graph(graph.node, "bare", data_inputs(graph) + inputs, graph.output, small)
         try:
-            converted = version_converter.convert_version(
-                helper.make_model(bare, opset_imports=model.opset_import), oldest
-            ).graph
+            converted = version_converter.convert_version(without_weights(model), oldest).graph
         except (RuntimeError, version_converter.ConvertError) as error:
             raise MoniquaError(
                 f"Cannot bring the model from opset {opset} to {oldest}: {error}. "
                 f"Export it again at opset {oldest} or newer."
             ) from None
-        known = {tensor.name for tensor in small}
+        known = {tensor.name for tensor in graph.initializer}
         graph.initializer.extend(tensor for tensor in converted.initializer if tensor.name not in known)
         del graph.node[:]
         graph.node.extend(converted.node)
@@ -118,15 +122,9 @@ def relabel(model: ModelProto) -> None:
 
 def _versions(graph: GraphProto, opset: int) -> dict[str, int]:
     """The opset in which each standard operator of the graph last changed."""
-    ops = {node.op_type for node in _every_node(graph) if node.domain in ("", "ai.onnx")}
+    nodes = [node for inner in every_graph(graph) for node in inner.node]
+    ops = {node.op_type for node in nodes if node.domain in ("", "ai.onnx")}
     return {op: defs.get_schema(op, opset).since_version for op in ops if defs.has(op, opset)}
-
-
-def _every_node(graph: GraphProto) -> Iterator[NodeProto]:
-    for node in graph.node:
-        yield node
-        for inner in subgraphs(node):
-            yield from _every_node(inner)
 
 
 def definition(b: Builder, node: Node) -> tuple[list[Node], Sequence[str]]:

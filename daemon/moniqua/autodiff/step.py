@@ -5,12 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper
 
 from moniqua.autodiff.analysis import Parameters, analyse
 from moniqua.autodiff.backward import backpropagate
 from moniqua.autodiff.builder import PORTABLE, Builder, Forms, Unsupported
 from moniqua.autodiff.forward import Forward, Norm
+from moniqua.autodiff.marks import Mark, marked
 from moniqua.autodiff.node import Node, needed
 from moniqua.autodiff.provenance import HOW_TO_EXPORT
 from moniqua.autodiff.rebatch import unbake
@@ -26,6 +27,11 @@ Loss = Callable[[Builder, str], tuple[str, str]]
 # Sizes to try for open dimensions other than the batch. A short table of positions rules out large ones.
 _TRIAL_SIZES = ((96, 256), (32, 64), (8, 16), (2, 4))
 _KEEP_VALUES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_TINY, _EPSILON = 1e-20, 3e-8  # They stand in for a probability that was rounded to 0, and for its gap to 1.
+
+
+class SizeError(MoniquaError):
+    """The model does not run at the sizes that were tried."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +57,16 @@ def differentiate(
     forms: Forms = PORTABLE,
     strip: Collection[str] = (),
     sample_shapes: Mapping[str, Sequence[int]] | None = None,
+    train: Sequence[str] = (),
 ) -> StepGraph:
     """The step graph for `loss` on the model's first output.
 
-    A final operator named in `strip` (Softmax, LogSoftmax, Sigmoid) is left out, so that the loss sees
-    logits. `sample_shapes` fixes an input's dimensions after the batch, which allows faster forms.
+    A loss on logits names in `strip` the final activations that it applies itself (Softmax, LogSoftmax,
+    Sigmoid), and they are left out or undone. `sample_shapes` fixes an input's dimensions after the batch,
+    which allows faster forms.
     """
     model = repaired(model)
-    found = analyse(model, freeze)
+    found = analyse(model, freeze, train)
     found.require_trainable()
     convert_opset(model)
     shapes = sample_shapes or {}
@@ -69,7 +77,7 @@ def differentiate(
                 return _build(_start(model, found, forms, shapes, sizes), model, found, loss, strip)
         return _build(_start(model, found, forms, shapes, _TRIAL_SIZES[-1]), model, found, loss, strip)
     except ShapeClash as clash:
-        raise MoniquaError(
+        raise SizeError(
             f"The model does not run on batches of any size: {clash}. Check that the data has the shape "
             f"that the model takes. If it comes from PyTorch, {HOW_TO_EXPORT}."
         ) from None
@@ -92,19 +100,23 @@ def _start(
         b.input(name, np.float32, array.shape)
     for tensor in model.graph.initializer:
         if tensor.name not in b.inputs:
-            b.constant(numpy_helper.to_array(tensor), name=tensor.name)
+            b.store(tensor)
     return b
 
 
 def _build(b: Builder, model: ModelProto, found: Parameters, loss: Loss, strip: Collection[str]) -> StepGraph:
     output = model.graph.output[0].name
     nodes = needed([Node(proto) for proto in model.graph.node], [output])
-    activation, chain = _final_activation(nodes, output)
-    if activation in strip:
+    activation, chain = _final_activation(model, nodes)
+    stripped = activation in strip and bool(chain)
+    if stripped:
         nodes[nodes.index(chain[-1])] = Node(helper.make_node("Identity", chain[0].inputs, chain[-1].outputs))
     forward = Forward(b, found.trained, found.statistics)
     forward.run(nodes)
     logits = forward.name(output)
+    if strip and activation and not stripped:
+        chances = b.op("Exp", logits) if activation == "LogSoftmax" else logits
+        logits = _logits(b, chances, exclusive=activation == "Softmax" and activation in strip)
     value, gradient = loss(b, logits)
     gradients = backpropagate(b, {logits: gradient}, list(found.trained))
     lookups = [name for _, *pair in b.lookups for name in pair]
@@ -121,17 +133,26 @@ def _build(b: Builder, model: ModelProto, found: Parameters, loss: Loss, strip: 
     )
 
 
+def _logits(b: Builder, chances: str, exclusive: bool) -> str:
+    """The logits of classes that exclude each other, or else those of independent yeses."""
+    logs = b.op("Log", b.add(chances, _TINY))
+    rest = b.add(b.op("Abs", b.sub(1.0, chances)), _EPSILON)
+    return logs if exclusive else b.sub(logs, b.op("Log", rest))
+
+
 def final_activation(model: ModelProto) -> str | None:
-    """Softmax, LogSoftmax or Sigmoid, if the model's first output comes from one."""
-    return _final_activation([Node(proto) for proto in model.graph.node], model.graph.output[0].name)[0]
+    """Softmax, LogSoftmax or Sigmoid, if the model's first output comes from one or amounts to one."""
+    return _final_activation(model, [Node(proto) for proto in model.graph.node])[0]
 
 
-def _final_activation(nodes: Sequence[Node], output: str) -> tuple[str | None, list[Node]]:
-    """The activation's name, and the nodes that compute it. Only changes of shape may follow them."""
+def _final_activation(model: ModelProto, nodes: Sequence[Node]) -> tuple[str | None, list[Node]]:
+    """The activation's name, and the nodes that compute it if only changes of shape follow them."""
     producers = {name: node for node in nodes for name in node.outputs}
-    last = producers.get(output)
-    while last and last.op in _KEEP_VALUES:
+    last = producers.get(model.graph.output[0].name)
+    while last and (last.op in _KEEP_VALUES or (last.op == "Cast" and last.get("to") == TensorProto.FLOAT)):
         last = producers.get(last.inputs[0])
     if last and last.op == "Log" and (inner := producers.get(last.inputs[0])) and inner.op == "Softmax":
         return "LogSoftmax", [inner, last]
-    return (last.op, [last]) if last and last.op in ("Softmax", "LogSoftmax", "Sigmoid") else (None, [])
+    if last and last.op in ("Softmax", "LogSoftmax", "Sigmoid"):
+        return last.op, [last]
+    return next(iter(marked(model.graph, Mark.ACTIVATION)), None), []

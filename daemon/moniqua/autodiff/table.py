@@ -48,9 +48,11 @@ _DATA_INPUTS = dict.fromkeys(
 )
 
 
+_RESTATED = ("BatchNormalization", "CastLike", "Dropout", "If", "Loop", "Scan")  # by the forward pass itself
+
+
 def is_differentiable(op: str) -> bool:
-    by_mode = ("BatchNormalization", "CastLike", "Dropout")  # the forward pass restates these itself
-    return op in RULES or op in LOWERINGS or op in DEFINED or op in by_mode
+    return op in RULES or op in LOWERINGS or op in DEFINED or op in _RESTATED
 
 
 def rule(*ops: str, broadcasts: bool = False, every_output: bool = False) -> Callable[[R], R]:

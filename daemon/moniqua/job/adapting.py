@@ -2,33 +2,45 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto
 
-from moniqua._util.arrays import Array
-from moniqua.data import Dataset
+from moniqua.autodiff import imported
+from moniqua.data import Dataset, Spec
+from moniqua.data.names import listing
 from moniqua.errors import MoniquaError
 from moniqua.job.checking import check_model
+from moniqua.job.evaluation import mark_output, stored_settings
 from moniqua.job.job import Job
 from moniqua.job.settings import Settings
+from moniqua.job.units import suit_units
 from moniqua.training.head import fine_tuning_rate
+from moniqua.training.report import require_one_batch
 
 Adapted = tuple[ModelProto, Settings, list[str]]  # The list holds notes for the user.
 
 
-def adopt_model(net: ModelProto, settings: Settings) -> Adapted:
+def adopt_model(net: ModelProto, settings: Settings, new_head: bool) -> Adapted:
     """Take in a user's model, before any data is read."""
-    return net, settings, []
+    if settings.data.label_std == stored_settings(net).data.label_std:  # They were those of an earlier job.
+        settings = settings.updated("data", label_std=[])
+    net, classes, notes = imported(net)
+    if classes and not new_head:
+        if settings.data.classes and settings.data.classes != classes:
+            notes.append(f"The model's own label output still calls the classes {listing(classes)}.")
+        settings = settings.updated("data", classes=settings.data.classes or classes)
+    return net, settings, notes
 
 
 def suit_data(net: ModelProto, settings: Settings, sets: Sequence[Dataset], built_in: bool) -> Adapted:
-    """Suit a model to the sample. `settings` must name the loss already."""
-    notes = []
-    if built_in and settings.training.loss == "squared-error":
-        _scale_outputs(net, np.concatenate([piece for one in sets for piece in one.targets()]))
-        if "optimizer" not in settings.training.model_fields_set:
-            settings = settings.updated("training", optimizer="adamw")
-            notes.append("The optimizer is adamw, whose steps do not depend on the labels' unit.")
+    """Suit a model to the sample, in place. `settings` must name the loss already."""
+    require_one_batch(net)
+    mark_output(net, sets[0], Spec.of(net, settings.training.loss, settings.data))
+    if settings.training.loss != "squared-error":
+        return net, settings, []
+    settings, notes = suit_units(net, settings, sets, built_in)
+    if built_in and "optimizer" not in settings.training.model_fields_set:
+        settings = settings.updated("training", optimizer="adamw")
+        notes.append("The optimizer is adamw, whose steps do not depend on the labels' unit.")
     return net, settings, notes
 
 
@@ -42,15 +54,3 @@ def ready_to_train(job: Job) -> tuple[Job, list[str]]:
     if report.problems:
         raise MoniquaError(" ".join(report.problems))
     return job, [*notes, *report.notes]
-
-
-def _scale_outputs(net: ModelProto, targets: Array) -> None:
-    """Append a fixed scaling, so that the layers learn standardized targets and the output has their unit."""
-    std, mean = targets.std(0, np.float64), targets.mean(0, np.float64)
-    last = net.graph.node[-1]
-    output, last.output[0] = last.output[0], "standard_scores"
-    for name, value in (("label_std", np.where(std > 0, std, 1)), ("label_mean", mean)):
-        tensor = numpy_helper.from_array(value.astype(np.float32))
-        net.graph.node.append(helper.make_node("Constant", [], [name], value=tensor))
-    net.graph.node.append(helper.make_node("Mul", ["standard_scores", "label_std"], ["centred_scores"]))
-    net.graph.node.append(helper.make_node("Add", ["centred_scores", "label_mean"], [output]))

@@ -1,20 +1,23 @@
 """Whether a model can train and how one device's data fits a job, for `moniqua check`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import ModelProto
 
-from moniqua._util.arrays import Array
-from moniqua.data import Dataset, Shard, Source
+from moniqua._util.arrays import Array, Batch
+from moniqua.autodiff import imported
+from moniqua.data import Dataset, Shard, Source, Spec
 from moniqua.data.names import listing
 from moniqua.data.statistics import batch_size_for, class_counts
 from moniqua.data.windows import Windows
-from moniqua.job.evaluation import evaluate
+from moniqua.errors import MoniquaError
+from moniqua.job.evaluation import evaluate, predictions
 from moniqua.job.job import Job
+from moniqua.job.settings import Settings
 from moniqua.training.inference import Predictor
-from moniqua.training.report import ModelReport, describe
+from moniqua.training.report import ModelReport, Shapes, describe, has_open_sizes
 from moniqua.training.settings import TrainingSettings
 
 
@@ -56,15 +59,51 @@ def check_data(job: Job, source: Source, shard: Shard | None = None) -> DataRepo
     return DataReport(samples, sizes[1], inputs, classes, warnings)
 
 
-def check_model(model: ModelProto, settings: TrainingSettings) -> ModelReport:
+def check_model(
+    model: ModelProto, settings: TrainingSettings, sample_shapes: Shapes | None = None
+) -> ModelReport:
     try:
-        return describe(model, settings)
+        return describe(model, settings, sample_shapes)
     except (LookupError, TypeError, ValueError):
         Predictor(model, threads=1)  # if the graph is malformed, the runtime raises with the reason
         raise
+
+
+def check_new_model(model: ModelProto, settings: Settings) -> ModelReport:
+    """What `init` would say of a user's model, as far as that shows without data."""
+    model, _, notes = imported(model)
+    spec = Spec.of(model, settings.training.loss, settings.data)
+    report = check_model(model, settings.training)
+    try:
+        if report.trainable:
+            predict = Predictor(model, threads=1).run
+            # Made-up integers, such as lengths, could fail where real ones would not.
+            if all(each.dtype.kind == "f" for each in spec.inputs) and (batch := made_up(spec, 2)):
+                list(predictions(predict, Dataset.from_arrays(*batch), spec))
+    except MoniquaError as error:
+        report = replace(report, problems=[str(error)])
+    return replace(report, notes=[*notes, *report.notes])
+
+
+def made_up(spec: Spec, size: int) -> Batch | None:
+    """A batch that has only the right shapes. None if the model leaves a length open."""
+    shapes = [spec.output, *(each.shape for each in spec.inputs)]
+    known = [(size, *filter(None, shape)) for shape in shapes if shape is not None and None not in shape]
+    if len(known) < len(shapes):
+        return None
+    rng = np.random.default_rng(0)
+    inputs = {
+        each.name: rng.random(shape).astype(each.dtype)
+        for each, shape in zip(spec.inputs, known[1:], strict=True)
+    }
+    return Batch(inputs, np.zeros(known[0], np.float32))
 
 
 def try_model(job: Job, dataset: Dataset) -> None:
     """Score two samples, so that a model which cannot run on this data fails here and not in the fleet."""
     inputs, targets = next(dataset.batches(2, np.random.default_rng(0)))
     evaluate(job.model, Dataset.from_arrays(inputs, targets), threads=1)
+    if has_open_sizes(job.model):
+        shapes = {name: array.shape[1:] for name, array in inputs.items()}
+        if problems := check_model(job.model, job.settings.training, shapes).problems:
+            raise MoniquaError(" ".join(problems))

@@ -75,7 +75,7 @@ def create_job(
         settings = _reconstructing(settings, new_head)
     first_notes: list[str] = []
     if net is not None:
-        net, settings, first_notes = adopt_model(net, settings)
+        net, settings, first_notes = adopt_model(net, settings, new_head)
 
     if data:
         survey = read_survey(settings, net, data, label, ignore, keep)

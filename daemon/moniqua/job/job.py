@@ -11,14 +11,16 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto
 
-from moniqua._util.arrays import Array
-from moniqua._util.files import write_atomically
+from moniqua._util.arrays import Array, Floats, Layout
+from moniqua._util.files import replacing, write_atomically
+from moniqua.autodiff.lean import serialized
 from moniqua.data import Dataset, Shard, Source, Spec, open_data
 from moniqua.data.spec import write_metadata
 from moniqua.errors import MoniquaError
 from moniqua.job import model_files
 from moniqua.job.settings import MAX_BYTES as MAX_SETTINGS_BYTES
 from moniqua.job.settings import Settings
+from moniqua.training.weights import read_weights
 
 SETTINGS_FILE = "job.toml"
 MODEL_FILE = "model.onnx"
@@ -48,7 +50,8 @@ class Job:
         self.class_weights()
 
     @classmethod
-    def load(cls, folder: Path) -> "Job":
+    def load(cls, folder: Path, lean: bool = False) -> "Job":
+        """A `lean` job leaves its large tensors in the folder, which must then outlast it."""
         path = folder / SETTINGS_FILE
         try:
             with path.open(encoding="utf-8-sig") as file:
@@ -62,7 +65,7 @@ class Job:
         if not text.strip():
             raise MoniquaError(f"{path} is empty. Copy it again from the device that made the job.")
         settings = Settings.from_toml(text, str(path))
-        return cls(settings, model_files.read_model(folder / MODEL_FILE))
+        return cls(settings, model_files.read_model(folder / MODEL_FILE, lean))
 
     def save(self, folder: Path) -> None:
         """job.toml is written last, so a folder that has it has a whole job."""
@@ -70,13 +73,14 @@ class Job:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise MoniquaError(f"Cannot make {folder}: {error.strerror}. Choose another folder.") from None
-        write_atomically(folder / MODEL_FILE, self.model.SerializeToString())
+        with replacing(folder / MODEL_FILE) as draft, draft.open("wb") as file:
+            file.writelines(serialized(self.model))
         write_atomically(folder / SETTINGS_FILE, self.settings.to_toml().encode())
 
     def to_bytes(self) -> bytes:
         # Defaults are left out, so that a release which lacks a setting can still take the job.
         settings = json.dumps(self.settings.stored(), ensure_ascii=False, separators=(",", ":")).encode()
-        return b"".join([_HEADER.pack(_MAGIC, len(settings)), settings, self.model.SerializeToString()])
+        return b"".join([_HEADER.pack(_MAGIC, len(settings)), settings, *serialized(self.model)])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Job":
@@ -98,7 +102,11 @@ class Job:
         """A digest of all that devices must agree on. No later release may change it for a stored job."""
         values = self.settings.stored(without=_ADJUSTABLE)
         digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode())
-        for part in (self.model.graph, *self.model.functions, *self.model.opset_import):
+        graph = hashlib.sha256()
+        for piece in serialized(self.model.graph):
+            graph.update(piece)
+        digest.update(graph.digest())
+        for part in (*self.model.functions, *self.model.opset_import):
             digest.update(hashlib.sha256(part.SerializeToString(deterministic=True)).digest())
         return digest.hexdigest()
 
@@ -110,6 +118,10 @@ class Job:
         model = ModelProto()
         model.CopyFrom(self.model)
         return Job(self.settings.with_changes(changes), model)
+
+    def first_weights(self) -> tuple[Layout, Floats]:
+        """What trains, and its values before the first step."""
+        return read_weights(self.model, self.settings.training.freeze, self.settings.training.train)
 
     def open_data(self, source: Source, shard: Shard | None = None) -> Dataset:
         return open_data(source, self.spec, shard, self.settings.seed)

@@ -7,19 +7,24 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto
 
+from moniqua.autodiff.lean import attach, read_lean
 from moniqua.errors import MoniquaError
 
 MAX_BYTES = (2 << 30) - (16 << 20)  # protobuf's limit, less room for metadata
 
 
-def read_model(path: Path) -> ModelProto:
-    """Read a model, and embed any external data in it."""
+def read_model(path: Path, lean: bool = False) -> ModelProto:
+    """Read a model, and embed any external data in it. A `lean` one needs its file while it is in use."""
     try:
         if not path.is_file():
             path.stat()
             raise MoniquaError(f"{path} is not a file. Give the path of an .onnx file.")
         _check_size(path.stat().st_size, str(path))
-        model = _parse(path.read_bytes(), str(path))
+        try:
+            data, places = read_lean(path) if lean else (path.read_bytes(), {})
+        except ValueError:
+            data, places = b"", {}
+        model = _parse(data, str(path))
     except OSError as error:
         raise MoniquaError(f"Cannot read {path}: {error.strerror}. Give the path of an .onnx file.") from None
     size = path.stat().st_size
@@ -34,6 +39,9 @@ def read_model(path: Path) -> ModelProto:
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
         _check_size(size := size + len(tensor.raw_data), str(path))
+    for index, place in places.items():
+        if index < len(model.graph.initializer):
+            attach(model.graph.initializer[index], place)
     return model
 
 

@@ -30,7 +30,6 @@ from moniqua.store.records import load_best, load_record
 from moniqua.training.optimizers import Optimizer
 from moniqua.training.schedule import learning_rate
 from moniqua.training.trainer import Trainer
-from moniqua.training.weights import read_weights
 from moniqua.v1.record_pb2 import Device, Entry
 
 log = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ def assemble(job: Job, options: NodeOptions, state: StateFolder, identity: Ident
     if trainer:
         weights = Weights(trainer.layout, trainer.weights, trainer.optimizer)
     else:
-        layout, values = read_weights(job.model, settings.training.freeze)
+        layout, values = job.first_weights()
         weights = Weights(layout, values, Optimizer(settings.training, trained_size(layout)))
     rehearse(settings.gossip.scheme)
     stored, rng_of_gossip = load_record(state, job.identity), Random(SystemRandom().getrandbits(128))
@@ -121,6 +120,7 @@ def _trainer(job: Job, options: NodeOptions, data: LocalData, rng: np.random.Gen
         provider=options.provider,
         threads=options.threads,
         class_weights=job.class_weights(),
+        label_std=job.settings.data.label_std,
         repeatable=job.settings.gossip.repeatable,
     )
     trainer.prepare(next(data.train.batches(job.settings.training.batch_size, rng)))

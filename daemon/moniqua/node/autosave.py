@@ -17,7 +17,6 @@ from moniqua.node.gossiping import GossipThread
 from moniqua.store.checkpoints import Checkpoints
 from moniqua.store.folder import StateFolder
 from moniqua.store.records import save_best, save_record
-from moniqua.training.weights import read_weights
 from moniqua.v1.record_pb2 import Entry, StoredRecord
 
 _FLASH_RATE = 100_000  # Checkpoints write this many bytes a second, which is under 9 GB a day.
@@ -70,7 +69,7 @@ class Autosave:
             )
         if checkpoint:
             return checkpoint
-        first = read_weights(self._job.model, self._job.settings.training.freeze)[1]
+        first = self._job.first_weights()[1]
         return Checkpoint(first, {}, b"", Metadata(job=self._job.identity))
 
     async def restore(self, gossip: GossipThread) -> None:

@@ -18,7 +18,6 @@ from moniqua.planning.group import forecast_group
 from moniqua.planning.memory import node_memory
 from moniqua.planning.pairs import Pairs, upkeep
 from moniqua.planning.steps import Steps, try_steps, usual_move
-from moniqua.training.weights import read_weights
 
 FORMAT = 1
 _LONGEST_ROUND_TRIP, _LONGEST_STEP = 10, 86_400  # seconds
@@ -67,7 +66,7 @@ def plan(
         samples = nodes * (len(dataset) if dataset else job.settings.data.samples)
         job = job.with_changes([f"training.steps={job.settings.training.length(samples, nodes)}"])
     gossip, training = job.settings.gossip, job.settings.training
-    layout, weights = read_weights(job.model, training.freeze)
+    layout, weights = job.first_weights()
     steps = try_steps(job, weights.size, dataset, timing=step_seconds is None)
     seconds, graph = step_seconds or steps.seconds, fleet_graph(gossip.graph, nodes)
 

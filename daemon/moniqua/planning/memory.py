@@ -4,9 +4,10 @@ import tracemalloc
 from math import prod
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto, helper, shape_inference
+from onnx import ValueInfoProto, helper, shape_inference
 
 from moniqua._util.arrays import Tensor
+from moniqua.autodiff.standard import without_weights
 from moniqua.job.job import Job
 from moniqua.job.settings import Settings
 from moniqua.simulation.device import Device, Setup
@@ -16,7 +17,6 @@ from moniqua.simulation.network import Network
 _PROGRAM = 243 << 20  # Python, ONNX Runtime, numba and gRPC, measured on x86-64 Linux
 _FROZEN_COPIES = 5
 _EXPORT_COPIES = 5
-_SMALL = 64  # values; shape inference may need to read such a tensor
 
 
 def node_memory(job: Job, values: int, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int]:
@@ -46,25 +46,14 @@ def _copies(settings: Settings) -> int:
 
 def _activations(job: Job, shapes: dict[str, tuple[int, ...]]) -> int:
     """A step holds about as much as all the forward graph's results. An open length counts as 1."""
-    source, batch = job.model.graph, job.settings.training.batch_size
-    rows = job.spec.batch_size or batch
-    small = [tensor for tensor in source.initializer if prod(tensor.dims) <= _SMALL]
-    inputs = [
-        helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-        for tensor in source.initializer
-        if prod(tensor.dims) > _SMALL
-    ]
+    batch = job.settings.training.batch_size
+    rows, inputs = job.spec.batch_size or batch, []
     for each in job.spec.inputs:
         shape = [rows, *(side or 1 for side in shapes.get(each.name, each.shape or ()))]
         inputs.append(
             helper.make_tensor_value_info(each.name, helper.np_dtype_to_tensor_dtype(each.dtype), shape)
         )
-    bare = ModelProto(
-        ir_version=job.model.ir_version,
-        opset_import=job.model.opset_import,
-        functions=job.model.functions,
-        graph=helper.make_graph(source.node, "shapes", inputs, [], small),
-    )
+    bare = without_weights(job.model, inputs)
     results = shape_inference.infer_shapes(bare, data_prop=True).graph.value_info
     return 4 * sum(map(_size, results)) * batch // rows
 

@@ -11,8 +11,9 @@ from statistics import median
 import numpy as np
 
 from moniqua._util.arrays import Batch, Floats
-from moniqua.data import Dataset, Spec
+from moniqua.data import Dataset
 from moniqua.errors import MoniquaError
+from moniqua.job.checking import made_up
 from moniqua.job.job import Job
 from moniqua.training.settings import TrainingSettings
 from moniqua.training.trainer import Trainer
@@ -36,7 +37,7 @@ def try_steps(job: Job, values: int, data: Dataset | None, timing: bool) -> Step
     settings = job.settings.training
     if data:
         return _run(job, data.batches(settings.batch_size, np.random.default_rng(0)))
-    if timing and values <= _MOST_VALUES and (batch := _made_up(job.spec, settings.batch_size)):
+    if timing and values <= _MOST_VALUES and (batch := made_up(job.spec, settings.batch_size)):
         with suppress(MoniquaError):  # the model may need inputs that make sense
             return Steps(_run(job, repeat(batch)).seconds, True, _most(settings), None)
     return Steps(max(6 * values * settings.batch_size / _FLOPS, _SHORTEST), False, _most(settings), None)
@@ -57,24 +58,16 @@ def _most(settings: TrainingSettings) -> float:
     return 1 if settings.optimizer == "adamw" else (settings.clip_norm or 1) / (1 - settings.momentum)
 
 
-def _made_up(spec: Spec, size: int) -> Batch | None:
-    """Good for timing alone. None if the model leaves a length open."""
-    shapes = [spec.output, *(each.shape for each in spec.inputs)]
-    known = [(size, *filter(None, shape)) for shape in shapes if shape is not None and None not in shape]
-    if len(known) < len(shapes):
-        return None
-    rng = np.random.default_rng(0)
-    inputs = {
-        each.name: rng.random(shape).astype(each.dtype)
-        for each, shape in zip(spec.inputs, known[1:], strict=True)
-    }
-    return Batch(inputs, np.zeros(known[0], np.float32))
-
-
 def _run(job: Job, batches: Iterator[Batch]) -> Steps:
     settings = job.settings.training
     trainer = Trainer(
-        job.model, settings, seed=0, provider="cpu", threads=1, class_weights=job.class_weights()
+        job.model,
+        settings,
+        seed=0,
+        provider="cpu",
+        threads=1,
+        class_weights=job.class_weights(),
+        label_std=job.settings.data.label_std,
     )
     trained, times, largest = trainer.gradients.size, list[float](), 0.0
     move = np.zeros_like(trainer.weights)

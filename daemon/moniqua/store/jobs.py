@@ -9,7 +9,6 @@ from moniqua.job.job import SETTINGS_FILE, Job
 from moniqua.store.checkpoints import Checkpoints
 from moniqua.store.folder import StateFolder
 from moniqua.store.records import load_best, load_record
-from moniqua.training.weights import read_weights
 from moniqua.v1.record_pb2 import Entry
 
 
@@ -80,5 +79,5 @@ def export_stored(path: Path | str, own: bool = False) -> tuple[bytes, list[str]
     judged = best.entry.model if best else verdict
     warnings += [verdict.failure] if verdict and verdict.failure else []
     warnings += [problem.text for problem in about_model(judged)]
-    layout, _ = read_weights(job.model, job.settings.training.freeze)
+    layout, _ = job.first_weights()
     return export_model(job, layout, weights, judged), warnings

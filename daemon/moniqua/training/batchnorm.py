@@ -21,6 +21,8 @@ _MIX_RATE = 0.2  # the same for the average offset, which is measured only when 
 _FEWEST_STEPS = 4  # Fewer steps do not show how much a node's batches vary.
 _BATCH = 32  # An offset beyond the sampling noise of a batch of this size does harm, even in smaller batches.
 _STALE = 0.05  # Statistics this far from a batch's, in squared standard deviations, were frozen before.
+_SMALLEST_FLAT = 4  # With fewer values for each channel, normalizing by the batch erases the samples.
+_GATHERED = 100
 _TINY = 1e-5
 
 
@@ -40,13 +42,15 @@ class RunningStatistics:
         self._rates = np.array([max(1 - norm.momentum, _TINY) for norm in norms])[self._layers]
         self._initial = initial[self._places]
         self._pretrained = bool((self._initial != [[0], [1]]).any())
+        self._smallest = _SMALLEST_FLAT if any(norm.flat for norm in norms) else 2
+        self._gathered = 0  # batches that were too small to normalize by
         self._skew: _Skew | None = None
         self._restoring = self._frozen = False
 
-    def frozen(self, progress: float) -> bool:
+    def frozen(self, progress: float, size: int) -> bool:
         """Whether the next step runs in inference mode. A node that starts late tries that mode first."""
         late = progress >= (_PRETRAINED_UNTIL if self._pretrained else _FREEZE_AT)
-        return self._frozen or (self._skew is None and late)
+        return self._frozen or size < self._smallest or (self._skew is None and late)
 
     def correct(self, read: Floats, changes: Floats, size: int, progress: float) -> bool:
         """Correct a step's `changes` in place, given the statistics that it `read` and its batch's size.
@@ -55,8 +59,11 @@ class RunningStatistics:
         """
         running, change = read[self._places], changes[self._places]
         moments, rates = running + change / self._rates, self._rates
+        if size < self._smallest:
+            changes[self._places] = self._gather(running, moments, progress)
+            return True
         if self._skew is None:
-            trying, self._skew = self.frozen(progress), _Skew(running, self._layers)
+            trying, self._skew = self.frozen(progress, size), _Skew(running, self._layers)
             if trying:  # Sampling noise alone explains a squared distance of about 1.5 / size.
                 self._frozen = bool(
                     _by_layer(_offset(moments, running), self._layers).max() > _STALE + 2 / size
@@ -77,6 +84,19 @@ class RunningStatistics:
             self._skew.record(change, rates)
         changes[self._places] = change
         return True
+
+    def _gather(self, running: Array, moments: Array, progress: float) -> Array:
+        """The change for a batch that is too small to normalize by, which runs in inference mode.
+
+        No gradient passes through the statistics then, so the weights could chase them for ever. A fresh
+        model's therefore follow the data for the first batches only.
+        """
+        self._gathered += 1
+        if self._pretrained or self._gathered > _GATHERED or progress >= _FREEZE_AT:
+            return np.zeros_like(running)
+        spread = moments[1] + (moments[0] - running[0]) ** 2
+        change: Array = (np.stack([moments[0], spread]) - running) / (self._gathered + 1)
+        return change
 
 
 class _Skew:

@@ -7,6 +7,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from moniqua._util.arrays import Array
 from moniqua.autodiff import write_back
+from moniqua.autodiff.lean import array_of
 from moniqua.autodiff.node import Node, needed
 from moniqua.autodiff.standard import constant_in
 from moniqua.errors import MoniquaError
@@ -52,7 +53,7 @@ def _looks_trained(graph: GraphProto) -> bool:
     for tensor in graph.initializer:
         if tensor.data_type != TensorProto.FLOAT:
             continue
-        values = numpy_helper.to_array(tensor).reshape(-1)
+        values = array_of(tensor).reshape(-1)
         if tensor.name in scales and np.ptp(values) > 0:  # a fresh layer scales all channels alike
             return True
         if len(tensor.dims) > 1 and values.size >= _SAMPLE:

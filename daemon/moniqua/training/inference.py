@@ -7,6 +7,7 @@ from onnx import ModelProto
 
 from moniqua._util.arrays import Array, Floats, Layout
 from moniqua.autodiff import with_weights_as_inputs
+from moniqua.autodiff.lean import for_session
 from moniqua.training.runtime import misfit, open_session, session_options, unloadable
 
 
@@ -14,8 +15,9 @@ class Predictor:
     def __init__(self, model: ModelProto, threads: int | None = None) -> None:
         options = session_options(threads)
         options.enable_cpu_mem_arena = False  # scoring is rare, so give its memory back
+        data, self._fed = for_session(model)
         try:
-            self._session = open_session(model.SerializeToString(), options)
+            self._session = open_session(data, options)
         except Exception as error:  # the runtime's errors share no base class
             raise unloadable(error) from None
         self._output = self._session.get_outputs()[0].name
@@ -23,7 +25,7 @@ class Predictor:
     def run(self, inputs: Mapping[str, Array], weights: Mapping[str, Array] | None = None) -> Array:
         """The model's first output."""
         try:
-            output: Array = self._session.run([self._output], {**inputs, **(weights or {})})[0]
+            output: Array = self._session.run([self._output], {**inputs, **self._fed, **(weights or {})})[0]
         except Exception as error:
             raise misfit(inputs, error) from None
         return output

@@ -17,6 +17,9 @@ _FATAL = 4  # failures reach us as exceptions, so the runtime's log would only r
 ort.set_default_logger_severity(_FATAL)
 
 _MAX_DEFAULT_THREADS = 8  # More threads do not speed up the steps of models that fit an edge device.
+_NO_MEMORY = re.compile(
+    r"bad.alloc|failed to allocate|out.?of.?memory|ALLOC_FAILED|is smaller than requested", re.I
+)
 
 Session = Any
 
@@ -75,7 +78,21 @@ def reason(error: Exception) -> str:
     return re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*::[^()]*\([^()]*\)(?: const)? )?", "", text).rstrip(". ")
 
 
+def _lacks_memory(error: Exception) -> bool:
+    """The runtime and its providers say so only in their text."""
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def out_of_memory(doing: str) -> MoniquaError:
+    return MoniquaError(
+        f"This device ran out of memory {doing}. Lower training.batch_size, train fewer weights with "
+        "training.train, or free some memory. `moniqua plan` says how much a job needs."
+    )
+
+
 def unloadable(error: Exception) -> MoniquaError:
+    if _lacks_memory(error):
+        return out_of_memory("while loading the model")
     return MoniquaError(
         f"ONNX Runtime cannot load the model: {reason(error)}. "
         "Export it again with operators and an opset that this onnxruntime takes, or upgrade onnxruntime."
@@ -84,6 +101,8 @@ def unloadable(error: Exception) -> MoniquaError:
 
 def misfit(inputs: Mapping[str, Array], error: Exception) -> MoniquaError:
     given = ", ".join(f"{name} {array.dtype}{list(array.shape)}" for name, array in inputs.items())
+    if _lacks_memory(error):
+        return out_of_memory(f"on a batch of {given}")
     return MoniquaError(
         f"The model cannot run on a batch of {given}: {reason(error)}. "
         "Check the data against the model's inputs, and export the model with a dynamic batch size."

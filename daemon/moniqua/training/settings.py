@@ -42,6 +42,7 @@ class TrainingSettings(Section):
     )
     warmup: float = Field(0.03, ge=0, lt=1, description="Share of the steps in which the rate rises.")
     freeze: list[str] = Field([], description='Name patterns of weights that stay fixed, like "encoder.*".')
+    train: list[str] = Field([], description='Name patterns of the only weights that train, like "*lora*".')
     class_weights: Literal["none", "balanced"] | list[Annotated[float, Field(ge=0)]] = Field(
         "none", description='"none", "balanced" (rare classes count more), or one number a class.'
     )
@@ -51,7 +52,7 @@ class TrainingSettings(Section):
     def _usual_spellings(cls, value: object) -> object:
         return _LOSS_ALIASES.get(value, value.replace("_", "-")) if isinstance(value, str) else value
 
-    @field_validator("freeze", mode="before")
+    @field_validator("freeze", "train", mode="before")
     @classmethod
     def _patterns_from_text(cls, value: object) -> object:
         return comma_list(value) if isinstance(value, str) else value

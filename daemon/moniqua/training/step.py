@@ -9,6 +9,7 @@ from onnx import helper
 from moniqua._util.arrays import Array, Floats, Layout
 from moniqua._util.jit import kernel
 from moniqua.autodiff import FROZEN, StepGraph
+from moniqua.autodiff.lean import for_session
 from moniqua.training.denormals import FlushedDenormals
 from moniqua.training.products import UNDOING_OPTIMIZER
 from moniqua.training.runtime import CPU, Provider, open_session, session_options
@@ -21,10 +22,9 @@ class Step:
         self.provider, self.norms = provider, graph.norms
         options = session_options(threads)
         options.add_session_config_entry("session.set_denormal_as_zero", "1")
+        data, frozen = for_session(graph.model, feeding=provider is CPU)  # A GPU must keep its own copy.
         with FlushedDenormals():  # That option changes this thread's flags, and leaving restores them.
-            self._session = open_session(
-                graph.model.SerializeToString(), options, provider, [UNDOING_OPTIMIZER]
-            )
+            self._session = open_session(data, options, provider, [UNDOING_OPTIMIZER])
         self._binding = self._session.io_binding()
         self._layout = layout
         self._outputs = graph.gradients | graph.statistics
@@ -36,6 +36,8 @@ class Step:
         self._loss = np.zeros((), np.float32)
         self._binding.bind_ortvalue_output(graph.loss, ort.OrtValue.ortvalue_from_numpy(self._loss))
         self._lookups = graph.lookups
+        for name, array in frozen.items():
+            self._bind_input(name, array)
 
     def bind(self, weights: Floats, out: Floats) -> None:
         # Gossip may move a statistic during the step, so its change is measured from a private copy.

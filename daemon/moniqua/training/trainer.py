@@ -1,6 +1,6 @@
 """One node's training: gradients from a provider, and an optimizer over weights in host memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from math import isfinite, nan
 
@@ -10,12 +10,13 @@ from onnx import ModelProto
 from moniqua._util import memory
 from moniqua._util.arrays import Array, Batch, aligned_zeros
 from moniqua.autodiff import Forms, StepGraph, differentiate
+from moniqua.errors import MoniquaError
 from moniqua.training.batchnorm import RunningStatistics
 from moniqua.training.inference import Predictor
 from moniqua.training.losses import OBJECTIVES, declared_output
 from moniqua.training.optimizers import Optimizer, length
 from moniqua.training.providers import candidates, short_name
-from moniqua.training.runtime import CPU, misfit
+from moniqua.training.runtime import CPU, misfit, out_of_memory
 from moniqua.training.selection import NotFiniteError, Selection
 from moniqua.training.settings import TrainingSettings
 from moniqua.training.step import Step
@@ -40,14 +41,15 @@ class Trainer:
         provider: str = "auto",
         threads: int | None = None,
         class_weights: Array | None = None,
+        label_std: Sequence[float] = (),
         repeatable: bool = False,
     ) -> None:
-        self._repeatable = repeatable
+        self._repeatable, self._label_std = repeatable, label_std
         self._accelerators, self.warnings = candidates(provider)
         self._required = short_name(provider) != "auto"
         self.provider = (self._accelerators[0] if self._required and self._accelerators else CPU).name
         self.transfer_share: float | None = None  # of a step, on an accelerator
-        self.layout, self.weights = read_weights(model, settings.freeze)
+        self.layout, self.weights = read_weights(model, settings.freeze, settings.train)
         self._model, self._settings, self._threads = model, settings, threads
         if class_weights is None and isinstance(settings.class_weights, list):
             class_weights = np.array(settings.class_weights)
@@ -69,8 +71,11 @@ class Trainer:
         shapes = [array.shape[1:] for array in (*batch.inputs.values(), batch.targets)]
         if self._step is None or shapes != self._shapes:
             self._step = None
-            with suppress(NotFiniteError):
-                self._step, self._shapes = self._open(batch), shapes
+            try:
+                with suppress(NotFiniteError):
+                    self._step, self._shapes = self._open(batch), shapes
+            except MemoryError:
+                raise out_of_memory("while preparing to train") from None
             memory.trim()
 
     def gradient(self, batch: Batch, progress: float = 0.0) -> float:
@@ -82,11 +87,15 @@ class Trainer:
         self.prepare(batch)
         if self._step is None:
             return nan
-        feed = batch.inputs | self._objective.feed(batch.targets)
         self._seed += 1
         batchnorm, size = self._batchnorm, len(batch.targets)
         try:
-            loss = self._step.run(feed, self._seed, batchnorm is not None and batchnorm.frozen(progress))
+            feed = batch.inputs | self._objective.feed(batch.targets)
+            loss = self._step.run(
+                feed, self._seed, batchnorm is not None and batchnorm.frozen(progress, size)
+            )
+        except MoniquaError:
+            raise
         except Exception as error:  # the runtime's errors share no base class
             raise misfit(batch.inputs, error) from None
         norm = length(self.gradients)
@@ -120,12 +129,20 @@ class Trainer:
         output = declared_output(model)
         if output is None:
             output = Predictor(model, self._threads).run(batch.inputs).shape[1:]
-        objective = OBJECTIVES[settings.loss](output, batch.targets.shape[1:], self._class_weights)
+        objective = OBJECTIVES[settings.loss](
+            output, batch.targets.shape[1:], self._class_weights, self._label_std
+        )
         sample_shapes = {name: array.shape[1:] for name, array in batch.inputs.items()}
 
         def graph(forms: Forms) -> StepGraph:
             return differentiate(
-                model, objective.build, settings.freeze, forms, objective.absorbs, sample_shapes
+                model,
+                objective.build,
+                settings.freeze,
+                forms,
+                objective.absorbs,
+                sample_shapes,
+                settings.train,
             )
 
         feed = batch.inputs | objective.feed(batch.targets)

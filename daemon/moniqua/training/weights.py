@@ -1,15 +1,17 @@
 """A model's weights as one flat buffer, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from onnx import ModelProto
 
 from moniqua._util.arrays import Floats, Layout, Tensor, aligned_zeros
-from moniqua.autodiff import parameters, write_back
+from moniqua.autodiff import parameters, write_back, written_back
 
 
-def read_weights(model: ModelProto, freeze: Sequence[str] = ()) -> tuple[Layout, Floats]:
-    found = parameters(model, freeze)
+def read_weights(
+    model: ModelProto, freeze: Sequence[str] = (), train: Sequence[str] = ()
+) -> tuple[Layout, Floats]:
+    found = parameters(model, freeze, train)
     found.require_trainable()
     arrays = found.trained | found.statistics
     weights = aligned_zeros(sum(array.size for array in arrays.values()))
@@ -24,3 +26,8 @@ def read_weights(model: ModelProto, freeze: Sequence[str] = ()) -> tuple[Layout,
 def with_weights(model: ModelProto, layout: Layout, weights: Floats) -> ModelProto:
     """A copy of the model, in inference mode, that holds `weights`."""
     return write_back(model, {tensor.name: tensor.view(weights) for tensor in layout})
+
+
+def export_pieces(model: ModelProto, layout: Layout, weights: Floats) -> Iterator[bytes]:
+    """The file of `with_weights`, in pieces. `weights` must not change until the last has been taken."""
+    return written_back(model, {tensor.name: tensor.view(weights) for tensor in layout})

@@ -36,8 +36,18 @@ def matmul(b: Builder, node: Node, grad: str) -> Gradients:
     if b.rank(right) == 2:  # For a layer's weights, one large product also sums over the batch.
         inner, outer = b.dims(right)
         rows, grad_rows = b.reshape(left, [-1, inner]), b.reshape(grad, [-1, outer])
-        to_left = b.reshape_like(b.op("Gemm", grad_rows, right, transB=1), left)
-        return [to_left, b.op("Gemm", rows, grad_rows, transA=1)]
+        source = b.producers.get(right)
+        if (
+            source
+            and source.op == "Transpose"
+            and source.inputs[0] in b.lean
+            and source.get("perm") != [0, 1]
+        ):
+            # With no second reader, the runtime folds the Transpose into the product and copies nothing.
+            to_left = b.op("Gemm", grad_rows, source.inputs[0])
+        else:
+            to_left = b.op("Gemm", grad_rows, right, transB=1)
+        return [b.reshape_like(to_left, left), b.op("Gemm", rows, grad_rows, transA=1)]
     if b.rank(right) == 1:
         right, grad = b.op("Unsqueeze", right, [1]), b.op("Unsqueeze", grad, [-1])
     if b.rank(left) == 1:

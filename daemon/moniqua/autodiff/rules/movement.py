@@ -79,6 +79,11 @@ def transpose(b: Builder, node: Node, grad: str) -> Gradients:
     return [_undo(b, grad, node.get("perm")) if node.get("perm") else b.op("Transpose", grad)]
 
 
+@rule("ReverseSequence")
+def reverse_sequence(b: Builder, node: Node, grad: str) -> Gradients:
+    return [b.op(node.op, grad, node.inputs[1], **node.attributes)]
+
+
 @rule("Expand", broadcasts=True)
 def expand(b: Builder, node: Node, grad: str) -> Gradients:
     return [grad]
