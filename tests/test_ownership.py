@@ -8,6 +8,7 @@ import moniqua
 PACKAGE = Path(moniqua.__file__).parent
 # These variables hold a protobuf message that is being filled in, or an object of another library.
 NOT_OURS = {"attribute", "compiled", "inner", "model", "self._origin", "tally", "tensor", "terms", "total"}
+NOT_OURS |= {"value"}
 SOURCES = [path for path in PACKAGE.rglob("*.py") if "v1" not in path.parts]
 
 

@@ -1,7 +1,8 @@
 """Builds an ONNX graph node by node, and knows the shape of what it has built."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import count
 from math import prod
 from typing import Any
@@ -83,6 +84,14 @@ class Builder:
     def vary(self, names: set[str]) -> None:
         """Say which values a gradient is wanted for."""
         self.varying = names
+
+    @contextmanager
+    def inside_subgraph(self) -> Iterator[None]:
+        """For a backward pass of its own. The caller cannot read a subgraph's values, so tables are dense."""
+        outer = self.varying, self.forms
+        self.forms = replace(self.forms, sparse_tables=False)
+        yield
+        self.varying, self.forms = outer
 
     def fresh(self, hint: str) -> str:
         return f"{self._prefix}/{hint}_{next(self._numbers)}"

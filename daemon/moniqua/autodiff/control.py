@@ -56,10 +56,8 @@ class Scope:
         for result, grad in zip(results, grads, strict=True):
             if grad:
                 seeds[result] = b.add(seeds[result], grad) if result in seeds else grad
-        outer = b.varying, b.forms
-        b.forms = replace(b.forms, sparse_tables=False)  # The caller cannot read a subgraph's values.
-        found = backpropagate(b, seeds, wanted)
-        b.varying, b.forms = outer
+        with b.inside_subgraph():
+            found = backpropagate(b, seeds, wanted)
         return [b.same_shape(grad, name) for grad, name in zip(found, wanted, strict=True)]
 
 

@@ -6,7 +6,7 @@ Nothing from outside may pass for a lean tensor: `job.model_files` takes every e
 """
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from math import prod
@@ -54,6 +54,9 @@ class Place:
             raise MoniquaError(f"{self.path} changed while it was in use. Put it back, and start again.")
 
 
+Piece = Place | memoryview | bytes
+
+
 def read_lean(path: Path) -> tuple[bytes, dict[int, Place]]:
     """A model's file without its large initializers' bytes, and their places by index. Raises ValueError."""
     places, indices, whole_path = dict[int, Place](), count(), str(path.resolve())
@@ -89,6 +92,13 @@ def place_of(tensor: TensorProto) -> Place | None:
         return None
     offset, checksum, path = tensor.external_data[0].value.split(" ", 2)
     return Place(path, int(offset), 4 * prod(tensor.dims), int(checksum))
+
+
+def follow(model: ModelProto, twin: ModelProto) -> None:
+    """Let a model read its lean tensors from the file of an equal model."""
+    for tensor, other in zip(model.graph.initializer, twin.graph.initializer, strict=True):
+        if place_of(tensor) and place_of(other):
+            tensor.CopyFrom(other)
 
 
 def array_of(tensor: TensorProto) -> Array:
@@ -133,37 +143,45 @@ def for_session(model: ModelProto, feeding: bool = True) -> tuple[bytes, dict[st
         if tensor.name not in declared:
             graph.input.append(helper.make_tensor_value_info(tensor.name, TensorProto.FLOAT, tensor.dims))
         graph.initializer.remove(tensor)
-    return b"".join(serialized(copy)), fed
+    return b"".join(Serialized(copy)), fed
 
 
-def serialized(
-    message: ModelProto | GraphProto, values: Mapping[str, Array] | None = None
-) -> Iterator[bytes]:
-    """The bytes of the whole model or graph, in small pieces. `values` replace those of lean tensors."""
-    data, is_model = message.SerializeToString(deterministic=True), isinstance(message, ModelProto)
-    initializers = (message.graph if isinstance(message, ModelProto) else message).initializer
-    if not any(map(place_of, initializers)):
-        yield data
-        return
-    tensors = iter(initializers)
+class Serialized:
+    """The bytes of the whole model or graph, in chunks of about `LARGE` bytes. It can be read many times."""
 
-    def filled(field: wire.Field) -> list[Place | memoryview | bytes]:
-        tensor, pieces = next(tensors), list[Place | memoryview | bytes]()
+    def __init__(self, message: ModelProto | GraphProto, values: Mapping[str, Array] | None = None) -> None:
+        """`values` replace those of lean tensors. They are read in place, and so must not change."""
+        self._data, self._values = message.SerializeToString(deterministic=True), values or {}
+        graph, path = (message.graph, [_GRAPH]) if isinstance(message, ModelProto) else (message, [])
+        self._tensors = iter(graph.initializer)
+        self._pieces: Sequence[Piece] = [self._data]
+        if any(map(place_of, graph.initializer)):
+            self._pieces = wire.rewritten(self._data, None, [*path, _INITIALIZER], self._filled)
+
+    def __iter__(self) -> Iterator[bytes]:
+        pending = bytearray()
+        for piece in self._pieces:
+            for chunk in piece.chunks() if isinstance(piece, Place) else _chunks(piece):
+                pending += chunk
+                if len(pending) >= LARGE:
+                    yield bytes(pending)
+                    pending.clear()
+        if pending:
+            yield bytes(pending)
+
+    def _filled(self, field: wire.Field) -> list[Piece]:
+        data, tensor, pieces = memoryview(self._data), next(self._tensors), list[Piece]()
         if (place := place_of(tensor)) is None:
             return [data[field.payload : field.end]]
-        given = (values or {}).get(tensor.name)
-        content = place if given is None else np.ascontiguousarray(given, "<f4").data.cast("B")
-        for part in wire.fields(data, field.payload, field.end):
-            if part.number != _EXTERNAL_DATA:
-                pieces += (
-                    wire.sized(_RAW_DATA, [content])
-                    if part.number == _RAW_DATA
-                    else [data[part.start : part.end]]
-                )
+        given = self._values.get(tensor.name)
+        content: Piece = place if given is None else np.ascontiguousarray(given, "<f4").data.cast("B")
+        for part in wire.fields(self._data, field.payload, field.end):
+            if part.number == _RAW_DATA:
+                pieces += wire.sized(_RAW_DATA, [content])
+            elif part.number != _EXTERNAL_DATA:
+                pieces.append(data[part.start : part.end])
         return pieces
 
-    for piece in wire.rewritten(data, None, [_GRAPH, _INITIALIZER] if is_model else [_INITIALIZER], filled):
-        if isinstance(piece, Place):
-            yield from piece.chunks()
-        else:
-            yield from (bytes(piece[start : start + LARGE]) for start in range(0, len(piece), LARGE))
+
+def _chunks(data: bytes | memoryview) -> Iterator[memoryview]:
+    return (memoryview(data)[start : start + LARGE] for start in range(0, len(data), LARGE))

@@ -5,7 +5,7 @@ Repairing twice changes nothing, so a model that was written back keeps its tens
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from itertools import count
 
 import numpy as np
@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, TensorProto, external_data_helper, help
 
 from moniqua._util.arrays import Array
 from moniqua.autodiff.inference import set_inference_mode
-from moniqua.autodiff.lean import array_of, embed, fill, place_of, serialized
+from moniqua.autodiff.lean import Serialized, array_of, embed, fill, place_of
 from moniqua.autodiff.node import Node
 from moniqua.autodiff.provenance import Provenance, is_invented, module_of
 from moniqua.autodiff.roles import Use, is_statistic, uses_in
@@ -49,9 +49,9 @@ def write_back(model: ModelProto, values: Mapping[str, Array]) -> ModelProto:
     return embed(model)
 
 
-def written_back(model: ModelProto, values: Mapping[str, Array]) -> Iterator[bytes]:
+def written_back(model: ModelProto, values: Mapping[str, Array]) -> Serialized:
     """The bytes of `write_back`, in pieces. Those of a lean model are never all in memory."""
-    return serialized(*_holding_small(model, values))
+    return Serialized(*_holding_small(model, values))
 
 
 def _holding_small(model: ModelProto, values: Mapping[str, Array]) -> tuple[ModelProto, dict[str, Array]]:
@@ -96,9 +96,9 @@ def _store(graph: GraphProto, name: str, array: Array) -> None:
     graph.initializer.append(numpy_helper.from_array(array, name))
 
 
-def _store_copy(graph: GraphProto, name: str, tensor: TensorProto) -> None:
+def store_copy(graph: GraphProto, name: str, tensor: TensorProto) -> None:
     graph.initializer.append(tensor)
-    graph.initializer[-1].name = name
+    graph.initializer[-1].MergeFrom(TensorProto(name=name))
 
 
 def _is_uniform(array: Array) -> bool:
@@ -139,7 +139,7 @@ def _split_aliases(graph: GraphProto) -> None:
             for user, index in uses[name]:
                 user.proto.input[index] = twins[0]
         else:
-            _store_copy(graph, name, tensors[source])
+            store_copy(graph, name, tensors[source])
             copies[source].append(name)
         graph.node.remove(node.proto)
 
@@ -164,7 +164,7 @@ def _split_merged(graph: GraphProto) -> None:
             known = [owner] if isinstance(owner, str) and owner not in taken else []
             copy = known[0] if known else next(c for n in count(1) if (c := f"{name}/{n}") not in taken)
             taken.add(copy)
-            _store_copy(graph, copy, tensor)
+            store_copy(graph, copy, tensor)
             for node, index in group:
                 node.proto.input[index] = copy
 

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from onnx import ModelProto
 
 from moniqua._util.arrays import Array, Floats, Layout
 from moniqua._util.files import replacing, write_atomically
-from moniqua.autodiff.lean import serialized
+from moniqua.autodiff.lean import LARGE, Serialized
 from moniqua.data import Dataset, Shard, Source, Spec, open_data
 from moniqua.data.spec import write_metadata
 from moniqua.errors import MoniquaError
@@ -74,16 +75,21 @@ class Job:
         except OSError as error:
             raise MoniquaError(f"Cannot make {folder}: {error.strerror}. Choose another folder.") from None
         with replacing(folder / MODEL_FILE) as draft, draft.open("wb") as file:
-            file.writelines(serialized(self.model))
+            file.writelines(Serialized(self.model))
         write_atomically(folder / SETTINGS_FILE, self.settings.to_toml().encode())
 
     def to_bytes(self) -> bytes:
+        return b"".join(chain(*self.in_pieces()))
+
+    def in_pieces(self) -> list[Iterable[bytes]]:
+        """The bytes that a peer gets: the settings and then the model. Each part can be read many times."""
         # Defaults are left out, so that a release which lacks a setting can still take the job.
         settings = json.dumps(self.settings.stored(), ensure_ascii=False, separators=(",", ":")).encode()
-        return b"".join([_HEADER.pack(_MAGIC, len(settings)), settings, *serialized(self.model)])
+        return [[_HEADER.pack(_MAGIC, len(settings)) + settings], Serialized(self.model)]
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Job":
+    def from_bytes(cls, data: bytes, spill: Path | None = None) -> "Job":
+        """With a path to `spill` a large model to, the job is lean, and needs that file."""
         source = "The job that a peer sent"
         try:
             magic, length = _HEADER.unpack_from(data)
@@ -95,7 +101,11 @@ class Job:
             raise MoniquaError(
                 f"{source} is damaged or too large. Run the same release of Moniqua on every device."
             ) from None
-        return cls(Settings.from_stored(values, source), model_files.parse_model(data[end:], source))
+        settings = Settings.from_stored(values, source)
+        if spill and len(data) > LARGE:
+            write_atomically(spill, memoryview(data)[end:])
+            return cls(settings, model_files.parse_model(spill, source))
+        return cls(settings, model_files.parse_model(data[end:], source))
 
     @cached_property
     def identity(self) -> str:
@@ -103,7 +113,7 @@ class Job:
         values = self.settings.stored(without=_ADJUSTABLE)
         digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode())
         graph = hashlib.sha256()
-        for piece in serialized(self.model.graph):
+        for piece in Serialized(self.model.graph):
             graph.update(piece)
         digest.update(graph.digest())
         for part in (*self.model.functions, *self.model.opset_import):

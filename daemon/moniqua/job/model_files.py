@@ -7,7 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto
 
-from moniqua.autodiff.lean import attach, read_lean
+from moniqua.autodiff.lean import Place, attach, read_lean
 from moniqua.errors import MoniquaError
 
 MAX_BYTES = (2 << 30) - (16 << 20)  # protobuf's limit, less room for metadata
@@ -20,11 +20,7 @@ def read_model(path: Path, lean: bool = False) -> ModelProto:
             path.stat()
             raise MoniquaError(f"{path} is not a file. Give the path of an .onnx file.")
         _check_size(path.stat().st_size, str(path))
-        try:
-            data, places = read_lean(path) if lean else (path.read_bytes(), {})
-        except ValueError:
-            data, places = b"", {}
-        model = _parse(data, str(path))
+        model, places = _parse_lean(path, str(path)) if lean else (_parse(path.read_bytes(), str(path)), {})
     except OSError as error:
         raise MoniquaError(f"Cannot read {path}: {error.strerror}. Give the path of an .onnx file.") from None
     size = path.stat().st_size
@@ -39,19 +35,31 @@ def read_model(path: Path, lean: bool = False) -> ModelProto:
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
         _check_size(size := size + len(tensor.raw_data), str(path))
-    for index, place in places.items():
-        if index < len(model.graph.initializer):
-            attach(model.graph.initializer[index], place)
-    return model
+    return _attached(model, places)
 
 
-def parse_model(data: bytes, source: str) -> ModelProto:
-    """Parse untrusted bytes. A model that would make the runtime open a file is refused."""
-    model = _parse(data, source)
+def parse_model(data: bytes | Path, source: str) -> ModelProto:
+    """Parse untrusted bytes, or a file of them as a lean model. One that opens other files is refused."""
+    model, places = _parse_lean(data, source) if isinstance(data, Path) else (_parse(data, source), {})
     if _external_tensors(model) or any(_opens_files(part) for part in _parts(model)):
         raise MoniquaError(
             f"{source} points at files outside itself. Make the job with `moniqua init`, from a plain model."
         )
+    return _attached(model, places)
+
+
+def _parse_lean(path: Path, source: str) -> tuple[ModelProto, dict[int, Place]]:
+    try:
+        data, places = read_lean(path)
+    except ValueError:
+        data, places = b"", {}
+    return _parse(data, source), places
+
+
+def _attached(model: ModelProto, places: dict[int, Place]) -> ModelProto:
+    for index, tensor in enumerate(model.graph.initializer):
+        if index in places:
+            attach(tensor, places[index])
     return model
 
 

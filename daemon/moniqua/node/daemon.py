@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 
 from moniqua._util.addresses import clean_address, join_address, split_address
 from moniqua._util.text import duration, parse_rate
@@ -67,7 +68,7 @@ class Node:
         self._pacer = Pacer(parse_rate(options.max_rate) if options.max_rate else None)
         self._peers: list[str] = []
         self._fetcher: Fetcher | None = None
-        self._packed: asyncio.Task[bytes] | None = None
+        self._packed: asyncio.Task[list[Iterable[bytes]]] | None = None
         self._downloads = 0
         self._job: Job | None = None
         self.session: Session | None = None
@@ -176,7 +177,7 @@ class Node:
             self._loop.call_soon(self.stop)
         return [self._report()]
 
-    async def export(self, own: bool) -> bytes:
+    async def export(self, own: bool) -> Iterator[bytes]:
         return await self._require_session().export(own)
 
     async def switchboard(self) -> Switchboard:
@@ -184,14 +185,14 @@ class Node:
         return self._require_session().board
 
     @asynccontextmanager
-    async def job_bytes(self) -> AsyncIterator[bytes]:
+    async def job_bytes(self) -> AsyncIterator[Iterator[bytes]]:
         """One copy serves all the downloads under way."""
         if not self._job:
             raise MoniquaError(f"{self._options.name} has no job yet either.")
-        self._packed = self._packed or asyncio.create_task(in_thread(self._job.to_bytes))
+        self._packed = self._packed or asyncio.create_task(in_thread(self._job.in_pieces))
         self._downloads += 1
         try:
-            yield await asyncio.shield(self._packed)
+            yield chain(*await asyncio.shield(self._packed))
         finally:
             self._downloads -= 1
             if not self._downloads:
@@ -254,7 +255,7 @@ class Node:
             while True:
                 peer, data = await fetcher.next()
                 try:
-                    job = await in_thread(partial(Job.from_bytes, data))
+                    job = await in_thread(partial(Job.from_bytes, data, self._state.fetched))
                 except MoniquaError as error:
                     fetcher.reject(peer, error)
                     continue

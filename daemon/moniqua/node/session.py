@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from random import SystemRandom
 
@@ -109,8 +109,8 @@ class Session:
         answers, _ = await self._gather(pb.EVALUATE, file, _SCORING_SECONDS + len(file) / _SLOWEST_RATE)
         return reporting.evaluation(answers, self.snapshot, self.parts.job.settings.data.classes)
 
-    async def export(self, own: bool) -> bytes:
-        async with self._exporting:  # Each export takes a few copies of the model.
+    async def export(self, own: bool) -> Iterator[bytes]:
+        async with self._exporting:  # Gossip averages for one export at a time.
             result = await asyncio.shield(self._average(own))
             if (weights := result.weights) is None:
                 raise MoniquaError("This node has failed and reaches no other. Ask another, or give --own.")

@@ -28,6 +28,7 @@ class StateFolder:
         self.history = self.path / "history.csv"
         self.record = self.path / "record"
         self.best = self.path / "best.safetensors"
+        self.fetched = self.path / "fetched.onnx"  # A peer's large model waits here until its job is kept.
         self._address = self.path / "address"
         self._node = self.path / "node.json"
         self._lock = self.path / "lock"

@@ -1,7 +1,9 @@
 """The job and model that a state folder holds."""
 
+from contextlib import suppress
 from pathlib import Path
 
+from moniqua.autodiff.lean import follow
 from moniqua.errors import MoniquaError
 from moniqua.gossip.scoring.verdict import about_model
 from moniqua.job.exporting import export_model
@@ -13,13 +15,13 @@ from moniqua.v1.record_pb2 import Entry
 
 
 def stored_job(state: StateFolder) -> Job | None:
-    return Job.load(state.job) if (state.job / SETTINGS_FILE).exists() else None
+    return Job.load(state.job, lean=True) if (state.job / SETTINGS_FILE).exists() else None
 
 
 def choose_job(state: StateFolder, given: Path | None, fetchable: bool) -> Job | None:
     """The job to run, or None if a peer must supply it. A folder with a checkpoint takes no other job."""
     if given:
-        job = Job.load(given)
+        job = Job.load(given, lean=True)
         require_own(state, job)
         return job
     try:
@@ -41,13 +43,17 @@ def require_own(state: StateFolder, job: Job) -> None:
 
 
 def keep_job(state: StateFolder, job: Job) -> None:
-    """Store the job, unless the folder holds it already."""
+    """Store the job, unless the folder holds it already. From then on, it needs no other file."""
     try:
         stored = stored_job(state)
     except MoniquaError:
         stored = None
     if not stored or stored.identity != job.identity or stored.settings != job.settings:
         job.save(state.job)
+        stored = Job.load(state.job, lean=True)
+    follow(job.model, stored.model)
+    with suppress(OSError):
+        state.fetched.unlink()
 
 
 def export_stored(path: Path | str, own: bool = False) -> tuple[bytes, list[str]]:
@@ -80,4 +86,4 @@ def export_stored(path: Path | str, own: bool = False) -> tuple[bytes, list[str]
     warnings += [verdict.failure] if verdict and verdict.failure else []
     warnings += [problem.text for problem in about_model(judged)]
     layout, _ = job.first_weights()
-    return export_model(job, layout, weights, judged), warnings
+    return b"".join(export_model(job, layout, weights, judged)), warnings

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 
 from moniqua._util.arrays import Array
 from moniqua.autodiff import final_activation
@@ -90,7 +90,7 @@ def scale_output(model: ModelProto, mean: Array, std: Array) -> bool:
         fresh, ("standard_scores", "centred_scores", "label_std", "label_mean")
     )
     rename(graph, {output: standard})
-    graph.output[0].name = output
+    graph.output[0].MergeFrom(ValueInfoProto(name=output))
     for name, value in ((gain, std), (shift, mean)):
         tensor = numpy_helper.from_array(np.asarray(value, np.float32))
         graph.node.append(helper.make_node("Constant", [], [name], value=tensor))

@@ -1,6 +1,6 @@
 """A model's weights as one flat buffer, and back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from onnx import ModelProto
 
@@ -28,6 +28,6 @@ def with_weights(model: ModelProto, layout: Layout, weights: Floats) -> ModelPro
     return write_back(model, {tensor.name: tensor.view(weights) for tensor in layout})
 
 
-def export_pieces(model: ModelProto, layout: Layout, weights: Floats) -> Iterator[bytes]:
+def export_pieces(model: ModelProto, layout: Layout, weights: Floats) -> Iterable[bytes]:
     """The file of `with_weights`, in pieces. `weights` must not change until the last has been taken."""
     return written_back(model, {tensor.name: tensor.view(weights) for tensor in layout})

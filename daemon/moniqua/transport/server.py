@@ -1,6 +1,6 @@
 """The daemon's one port: the peer and control services, health and reflection, all behind mutual TLS."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from moniqua._util.addresses import join_address, split_address
+from moniqua._util.threads import in_thread
 from moniqua.errors import MoniquaError, UnreachableError
 from moniqua.gossip.link import Link
 from moniqua.gossip.scoring.files import MAX_FILE_BYTES
@@ -34,9 +35,9 @@ class Daemon(Protocol):
     """What the server needs of a node. A MoniquaError from any of these reaches the caller as it is."""
 
     async def switchboard(self) -> Switchboard: ...
-    def job_bytes(self) -> AbstractAsyncContextManager[bytes]: ...
+    def job_bytes(self) -> AbstractAsyncContextManager[Iterator[bytes]]: ...
     async def call(self, action: pb.Action.ValueType, everyone: bool) -> list[pb.NodeStatus]: ...
-    async def export(self, own: bool) -> bytes: ...
+    async def export(self, own: bool) -> Iterator[bytes]: ...
     async def history(self) -> pb.HistoryReply: ...
     def join(self, peers: list[str]) -> None: ...
     async def extend(self, steps: int) -> None: ...
@@ -64,10 +65,11 @@ def _handler(method: MethodDescriptor, work: Work) -> Any:
     return kind(handle, request.FromString, reply.SerializeToString)
 
 
-async def _stream(data: bytes, context: Context, size: int, pacer: Pacer) -> None:
-    for start in range(0, len(data), size):
-        await pacer.wait(min(size, len(data) - start))
-        await context.write(pb.Chunk(data=data[start : start + size]))
+async def _stream(pieces: Iterator[bytes], context: Context, size: int, pacer: Pacer) -> None:
+    while data := await in_thread(lambda: next(pieces, b"")):  # A piece may come from the disk.
+        for start in range(0, len(data), size):
+            await pacer.wait(min(size, len(data) - start))
+            await context.write(pb.Chunk(data=data[start : start + size]))
 
 
 def _methods(daemon: Daemon, pacer: Pacer) -> dict[str, Work]:

@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 from moniqua.autodiff.importing import hidden, keras, precision, scikit_learn
 from moniqua.autodiff.importing.editor import Editor
-from moniqua.autodiff.repair import require_whole
+from moniqua.autodiff.repair import require_whole, store_constants
 from moniqua.autodiff.standard import flattened, relabel
 
 
@@ -24,6 +24,7 @@ def imported(model: ModelProto) -> Imported:
     require_whole(model)
     model = flattened(model)
     relabel(model)
+    store_constants(model.graph)
     editor = Editor(model)
     precision.narrow(editor)
     classes = scikit_learn.convert(editor)

@@ -11,6 +11,7 @@ from moniqua.autodiff.builder import OPSET
 from moniqua.autodiff.lean import array_of
 from moniqua.autodiff.marks import Mark, marked, set_mark
 from moniqua.autodiff.node import Node, every_graph
+from moniqua.autodiff.repair import store_copy
 from moniqua.autodiff.shapes import Shape, shape_in
 from moniqua.autodiff.standard import without_weights
 
@@ -57,9 +58,8 @@ class Editor:
         return self.keep(numpy_helper.from_array(np.asarray(value, dtype)), self.fresh(name))
 
     def keep(self, tensor: TensorProto, name: str) -> str:
-        self.graph.initializer.append(tensor)
+        store_copy(self.graph, name, tensor)
         self.tensors[name] = self.graph.initializer[-1]
-        self.tensors[name].name = name
         return name
 
     def mark(self, mark: Mark, names: Iterable[str]) -> None:

@@ -9,14 +9,11 @@ from moniqua.autodiff.importing.editor import Editor
 from moniqua.autodiff.marks import Mark
 from moniqua.autodiff.node import Node, every_graph, rename, subgraphs
 from moniqua.autodiff.provenance import Provenance
-from moniqua.autodiff.repair import store_constants
 from moniqua.autodiff.roles import Role, Roles
 from moniqua.autodiff.standard import constant_in, data_inputs
 
 
 def uncover(editor: Editor) -> None:
-    store_constants(editor.graph)
-    editor.tensors |= {tensor.name: tensor for tensor in editor.graph.initializer}
     for node in editor.nodes():
         if node.op == "Loop":
             _read_invariants_from_outside(editor, node)
