@@ -84,7 +84,7 @@ def main() -> None:
         common = [f"--data={folder / 'train.npz'}", f"--eval-data={folder / 'test.npz'}", "--threads=1"]
         children = [Child(folder / "0", [f"--job={folder / 'job'}", *common])]
         try:
-            address = wait_for(children[0], ("waiting", "training", "done")).address
+            address = wait_for(children[0], ("joining", "holding", "training", "done")).address
             # The others have only the token, so the first node also serves the job.
             joining = [f"--token-file={folder / 'job/token'}", f"--peers={address}", *common]
             children += [Child(folder / str(index), joining) for index in range(1, options.nodes)]

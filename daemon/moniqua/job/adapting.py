@@ -8,7 +8,7 @@ from moniqua.autodiff import imported
 from moniqua.data import Dataset, Spec
 from moniqua.data.names import listing
 from moniqua.errors import MoniquaError
-from moniqua.job.checking import check_model
+from moniqua.job.checking import check_model, mark_without_data
 from moniqua.job.evaluation import mark_output, stored_settings
 from moniqua.job.job import Job
 from moniqua.job.settings import Settings
@@ -47,6 +47,8 @@ def suit_data(net: ModelProto, settings: Settings, sets: Sequence[Dataset], buil
 def ready_to_train(job: Job) -> tuple[Job, list[str]]:
     """The job with a learning rate that suits its model. A model that cannot train is refused."""
     notes = []
+    if not job.settings.data.samples:
+        mark_without_data(job.model, job.spec)
     if rate := fine_tuning_rate(job.model, job.settings.training):
         job = Job(job.settings.updated("training", learning_rate=rate), job.model)
         notes.append(f"The model looks trained already, so the learning rate is {rate:g}, for fine-tuning.")

@@ -39,6 +39,8 @@ class Answers:
         settings = Settings.from_values(stored, "The model's metadata")
         self.spec = spec = replace(Spec.of(model, settings.training.loss, settings.data), predicting=True)
         self.activation = final_activation(model)
+        if spec.loss == "binary-cross-entropy" and self.activation == "Softmax":
+            self.activation = "Sigmoid"  # That loss takes each probability for the chance of a yes.
         self.kind = _kind(spec)
         self.threshold = _stored_threshold(model) if threshold is None else threshold
         if threshold is not None and not (self.kind is Kind.ANOMALY and 0 <= threshold < math.inf):

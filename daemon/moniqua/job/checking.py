@@ -1,6 +1,7 @@
 """Whether a model can train and how one device's data fits a job, for `moniqua check`."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,12 +14,14 @@ from moniqua.data.names import listing
 from moniqua.data.statistics import batch_size_for, class_counts
 from moniqua.data.windows import Windows
 from moniqua.errors import MoniquaError
-from moniqua.job.evaluation import evaluate, predictions
+from moniqua.job.evaluation import evaluate, mark_output, predictions
 from moniqua.job.job import Job
 from moniqua.job.settings import Settings
 from moniqua.training.inference import Predictor
 from moniqua.training.report import ModelReport, Shapes, describe, has_open_sizes
 from moniqua.training.settings import TrainingSettings
+
+_ANY_SIDE = 64  # This stands for a size that the model leaves open.
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ def check_new_model(model: ModelProto, settings: Settings) -> ModelReport:
     """What `init` would say of a user's model, as far as that shows without data."""
     model, _, notes = imported(model)
     spec = Spec.of(model, settings.training.loss, settings.data)
+    mark_without_data(model, spec)
     report = check_model(model, settings.training)
     try:
         if report.trainable:
@@ -83,6 +87,17 @@ def check_new_model(model: ModelProto, settings: Settings) -> ModelReport:
     except MoniquaError as error:
         report = replace(report, problems=[str(error)])
     return replace(report, notes=[*notes, *report.notes])
+
+
+def mark_without_data(model: ModelProto, spec: Spec) -> None:
+    """Like `mark_output`, on made-up samples. If the model cannot run on them, it stays unmarked."""
+    inputs = tuple(
+        replace(one, shape=one.shape and tuple(side or _ANY_SIDE for side in one.shape))
+        for one in spec.inputs
+    )
+    if batch := made_up(replace(spec, inputs=inputs, output=()), 2):
+        with suppress(MoniquaError):
+            mark_output(model, Dataset.from_arrays(*batch), spec)
 
 
 def made_up(spec: Spec, size: int) -> Batch | None:

@@ -64,11 +64,17 @@ class _RegressionTally:
     def finish(self, score: Score) -> Score:
         errors, variances = np.squeeze(self._mean(self._errors)), np.squeeze(self._variances)
         if errors.ndim > 1 and self._scales.ndim:  # A signal or an image is scored by channel.
-            others = tuple(np.delete(np.arange(errors.ndim), errors.shape.index(self._scales.size)))
+            size = self._scales.size
+            others = tuple(
+                np.delete(np.arange(errors.ndim), errors.shape.index(size) if size in errors.shape else -1)
+            )
             errors, variances = errors.mean(others), variances.mean(others)
         outputs = []
         if errors.ndim == 1 and errors.size <= _MOST_SUMMED:
-            names = self._data.label if len(self._data.label) == errors.size else map(str, range(errors.size))
+            names = (
+                [one.name for one in self._data.used_columns] if self._data.reconstruct else self._data.label
+            )
+            names = names if len(names) == errors.size else [str(at) for at in range(errors.size)]
             outputs = list(map(OutputScore, names, errors.tolist(), variances.tolist()))
         return replace(score, baseline_loss=self._baseline, outputs=outputs)
 

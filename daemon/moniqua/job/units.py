@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from onnx import ModelProto
 
-from moniqua._util.arrays import Array, Batch
+from moniqua._util.arrays import Array
 from moniqua.data import Dataset, Spec
 from moniqua.data.statistics import batch_size_for, input_scaling
 from moniqua.job.evaluation import predictions
@@ -16,6 +16,7 @@ from moniqua.training.outputs import scale_output
 
 _BATCHES = 64  # of about a megabyte each, from which the labels' spread is measured
 _TRIED = 256  # samples that the model is run on
+_MOST_LISTED = 1 << 14
 _ALIKE = 2  # Outputs whose spreads are within this factor need no balancing.
 _USUAL_STD = (0.2, 4)  # A model can learn labels with such a spread as they are.
 _FITTED = 0.8  # A model whose error is below this share of the mean's has learned the labels' units.
@@ -25,13 +26,17 @@ def suit_units(
     net: ModelProto, settings: Settings, sets: Sequence[Dataset], built_in: bool
 ) -> tuple[Settings, list[str]]:
     """Record the labels' spread for the loss, and scale the model's output in place if it needs that."""
-    mean, std = _moments(sets, settings.seed)
+    mean, std = _moments(sets, settings)
     unlike = std.max() > _ALIKE * std.min()
     unusual = std.min() < _USUAL_STD[0] or std.max() > _USUAL_STD[1]
     notes = []
     if not settings.data.label_std and (unlike or unusual):
-        spreads = std.ravel() if unlike else [np.sqrt(np.mean(std**2))]
-        settings = settings.updated("data", label_std=[float(f"{each:.4g}") for each in spreads])
+        each = std
+        if settings.data.reconstruct:  # An anomaly score takes one for every output.
+            each = np.broadcast_to(std, next(sets[0].each(1)).targets.shape[1:])
+        unlike &= each.size <= _MOST_LISTED
+        spreads = each.ravel() if unlike else [np.sqrt(np.mean(std**2))]
+        settings = settings.updated("data", label_std=[float(f"{one:.4g}") for one in spreads])
         if unlike:
             notes.append("The labels differ in spread, so the loss divides each error by its label's std.")
     if built_in:
@@ -55,21 +60,20 @@ def suit_units(
     return settings, notes
 
 
-def _moments(sets: Sequence[Dataset], seed: int) -> tuple[Array, Array]:
+def _moments(sets: Sequence[Dataset], settings: Settings) -> tuple[Array, Array]:
     """The mean and std of each output, or of each channel of a signal or an image. Blanks do not count."""
     size, total = batch_size_for(sets[0]), sum(map(len, sets))
     share = min(1, _BATCHES * size / total)
     pieces: list[Array] = []
     for one in sets:
         wanted = max(1, round(share * len(one)))
-        batches = one.batches(min(size, wanted), np.random.default_rng(seed))
-        drawn: list[Batch] = [next(batches)._replace(inputs={}) for _ in range(-(-wanted // size))]
-        pieces += [batch.targets for batch in drawn]
+        batches = one.batches(min(size, wanted), np.random.default_rng(settings.seed))
+        pieces += [next(batches).targets for _ in range(-(-wanted // size))]
     if len({piece.shape[1:] for piece in pieces}) > 1:  # Samples of several lengths share one scale.
         pieces = [piece.ravel() for piece in pieces]
     targets = np.concatenate(pieces)
     targets = targets if targets.ndim > 1 else targets[:, None]
-    shape = input_scaling(np.nan_to_num(targets))[0].shape
+    shape = input_scaling(np.nan_to_num(targets), bool(settings.data.window) and targets.ndim == 3)[0].shape
     axes = tuple(axis for axis in range(targets.ndim) if not axis or not shape or shape[axis - 1] == 1)
     known = np.ma.masked_invalid(targets.astype(np.float64))
     mean, std = (np.ma.filled(each, 0).reshape(shape) for each in (known.mean(axes), known.std(axes)))

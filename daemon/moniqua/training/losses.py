@@ -278,9 +278,11 @@ def loss_logits(loss: LossName, outputs: Array, activation: str | None) -> Array
 
 
 def label_scales(label_std: Sequence[float], output: Sequence[int]) -> Array:
-    """What each error is divided by. Several stds lie along the first axis that has their length."""
+    """What each error is divided by. Fewer stds than outputs lie along the first axis of their length."""
     if len(label_std) < 2:
         return np.ones((), np.float32)
+    if len(label_std) == prod(output):
+        return np.reshape(label_std, output)
     if len(label_std) not in output:
         raise MoniquaError(
             f"data.label_std has {len(label_std)} numbers, and the model's output has shape {tuple(output)}. "

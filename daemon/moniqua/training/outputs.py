@@ -6,15 +6,14 @@ import numpy as np
 from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 
 from moniqua._util.arrays import Array
-from moniqua.autodiff import final_activation
+from moniqua.autodiff import final_activation, parameters, with_weights_as_inputs
 from moniqua.autodiff.importing.editor import Editor
 from moniqua.autodiff.marks import Mark, set_mark
 from moniqua.autodiff.node import Node, rename
 from moniqua.autodiff.roles import from_data
 from moniqua.autodiff.standard import data_inputs
 from moniqua.training.axes import likely_axes
-from moniqua.training.inference import WeightsPredictor
-from moniqua.training.weights import read_weights
+from moniqua.training.inference import Predictor
 
 _PASSING = {
     "Identity",
@@ -58,19 +57,25 @@ def mark_probabilities(model: ModelProto, inputs: Mapping[str, Array]) -> None:
     set_mark(model.graph, Mark.ACTIVATION, [])
     if final_activation(model) or _last_operators(model) <= {op + "*" for op in _LAYERS}:
         return
-    layout, weights = read_weights(model)
-    predictor, noise = WeightsPredictor(model, layout, 1), np.zeros_like(weights)
-    random = np.random.default_rng(0)
-    for tensor in layout:
-        size = max(float(np.std(tensor.view(weights))), 0.3) * tensor.trained
-        tensor.view(noise)[...] = size * random.standard_normal(tensor.shape, np.float32)
-    outputs = np.concatenate([np.atleast_1d(predictor.run(weights + s * noise, inputs)) for s in _SHAKES])
+    if not _in_range(Predictor(model, 1).run(inputs)):
+        return
+    weights, random = parameters(model).trained, np.random.default_rng(0)
+    predictor = Predictor(with_weights_as_inputs(model, weights)[0], 1)
+    noise = {name: max(w.std(), 0.3) * random.standard_normal(w.shape) for name, w in weights.items()}
+    shaken = (
+        {name: np.asarray(w + s * noise[name], np.float32) for name, w in weights.items()} for s in _SHAKES
+    )
+    outputs = np.concatenate([np.atleast_1d(predictor.run(inputs, each)) for each in shaken])
     outputs = outputs[np.isfinite(outputs.reshape(len(outputs), -1)).all(1)]  # A plain Exp can overflow.
-    if not outputs.size or not np.ptp(outputs) or outputs.min() < -_ROUNDING or outputs.max() > 1 + _ROUNDING:
+    if not outputs.size or not np.ptp(outputs) or not _in_range(outputs):
         return
     sums = [np.median(np.abs(outputs.sum(axis + 1) - 1)) for axis in likely_axes(outputs.shape[1:])]
     exclusive = outputs[0].size > 1 and min(sums) < _ROUNDING
     set_mark(model.graph, Mark.ACTIVATION, ["Softmax" if exclusive else "Sigmoid"])
+
+
+def _in_range(outputs: Array) -> bool:
+    return not ((outputs < -_ROUNDING) | (outputs > 1 + _ROUNDING)).any()
 
 
 def scale_output(model: ModelProto, mean: Array, std: Array) -> bool:
