@@ -77,6 +77,9 @@ class NodeStatus:
     holding: bool = False  # The fleet waits for data that is missing.
     lacks: list[str] = field(default_factory=list)  # the devices and classes whose data an export lacks
     members: list[MemberStatus] = field(default_factory=list)  # Only the node that was asked lists them.
+    steps_per_second: float | None = None  # lately, and only while it trains
+    lifetime_bytes_sent: int = 0  # over all runs, as in the history
+    lifetime_bytes_received: int = 0
 
     @classmethod
     def of(cls, message: pb.NodeStatus) -> "NodeStatus":
@@ -107,6 +110,20 @@ class HistoryRow:
 
 
 @dataclass(frozen=True)
+class Exit:
+    """A daemon's last word."""
+
+    reason: str  # done, stopped, fleet_stopped or error
+    error: str
+    node: NodeStatus  # just before it left its peers
+    history: list[HistoryRow]
+
+    @classmethod
+    def of(cls, message: pb.Exit) -> "Exit":
+        return cls(**_values(cls, message))
+
+
+@dataclass(frozen=True)
 class DeviceEvaluation:
     id: str
     name: str
@@ -130,7 +147,10 @@ def step_of_total(node: NodeStatus) -> str:
     return f"step {node.fleet_steps:,} of {node.total_steps:,}"
 
 
-_NESTED = {kind.__name__: kind for kind in (PeerStatus, FleetScore, MemberStatus, DeviceEvaluation)}
+_NESTED = {
+    kind.__name__: kind
+    for kind in (NodeStatus, PeerStatus, FleetScore, MemberStatus, HistoryRow, DeviceEvaluation)
+}
 
 
 def _values(kind: Any, message: Message) -> dict[str, Any]:

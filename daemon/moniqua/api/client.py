@@ -1,7 +1,9 @@
 """Query and control a running daemon from Python."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +12,7 @@ from google.protobuf.message import Message
 from moniqua._util.addresses import address_list, clean_address
 from moniqua._util.files import Location, as_path, write_atomically
 from moniqua.errors import MoniquaError, NotRunningError
-from moniqua.status import Evaluation, HistoryRow, NodeStatus, step_of_total
+from moniqua.status import Evaluation, Exit, HistoryRow, NodeStatus, step_of_total
 from moniqua.store.folder import DEFAULT_STATE, StateFolder, require_not_a_jobs_model
 from moniqua.tokens import Token
 from moniqua.transport.calling import Caller
@@ -79,10 +81,22 @@ class Client:
             model = read_model(as_path(model)).SerializeToString()
         return Evaluation.of(self._line().evaluate(model))
 
-    def history(self) -> list[HistoryRow]:
-        """The node's past, over all its runs, thinned to a few hundred rows. The last row is the present."""
-        reply = self._line().call("History", pb.HistoryRequest(), _TIMEOUT)
-        return [HistoryRow.of(row) for row in reply.rows]
+    def history(self, node: str | None = None, since: float = 0) -> list[HistoryRow]:
+        """A node's past, over all its runs, thinned to a few hundred rows. The last row is the present.
+
+        `node` is the id of another node in the fleet. Rows whose `seconds` are under `since` are left out.
+        """
+        if node is not None and not re.fullmatch("[0-9a-fA-F]{16}", node):
+            raise MoniquaError(f"{node!r} is not a node's id. Give the 16 hex digits of its status.")
+        request = pb.HistoryRequest(node=int(node or "0", 16), since=since)
+        return [HistoryRow.of(row) for row in self._line().call("History", request, _TIMEOUT).rows]
+
+    def await_exit(self) -> Future[Exit | None]:
+        """The daemon's last word as it exits. That is None if it is killed or the connection closes."""
+        future = Future[Exit | None]()
+        future.set_running_or_notify_cancel()
+        self._line().await_exit(lambda last: future.set_result(Exit.of(last) if last else None))
+        return future
 
     def export(self, output: Location | None = None, *, own: bool = False, standalone: bool = False) -> bytes:
         """An ONNX file's bytes, also written to `output` if that is given.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
@@ -26,6 +27,7 @@ from moniqua.node import reporting
 from moniqua.node.assembly import assemble
 from moniqua.node.options import NodeOptions
 from moniqua.node.session import Session
+from moniqua.node.speed import Speedometer
 from moniqua.status import NodeStatus
 from moniqua.store.folder import StateFolder
 from moniqua.store.history import History
@@ -76,7 +78,9 @@ class Node:
         self.listening = asyncio.Event()
         self._prepared, self._stopping = asyncio.Event(), asyncio.Event()
         self._asked_for_job = False
-        self._observed = asyncio.Event()
+        self._observed, self._speed = asyncio.Event(), Speedometer()
+        self._earlier_bytes = 0, 0  # These were sent and received in earlier runs.
+        self._exit, self._exiting = pb.Exit(reason="stopped"), asyncio.Event()
         self.join(list(options.peers))
 
     async def run(self) -> None:
@@ -94,6 +98,7 @@ class Node:
             entered_in_thread(serial_thread()) as submit,
         ):
             self._history = await in_thread(lambda: History(self._state.history, self.status, submit=submit))
+            self._earlier_bytes = self._history.earlier_bytes
             server, host, self._port = await serve(self, options.listen, certificates, self._pacer)
             try:
                 address = join_address(_LOOPBACK.get(host, host), self._port)
@@ -103,10 +108,14 @@ class Node:
                     log.info("metrics are at http://%s/metrics", join_address(self._metrics[0], port))
                 self.listening.set()
                 if await first_of(self._stopping.wait(), self._prepare()):
-                    await first_of(self._stopping.wait(), self._watch(), self._require_session().run())
+                    await first_of(self._watch(), self._require_session().run())
+            except Exception as error:
+                self._exit.reason, self._exit.error = "error", str(error)
+                raise
             finally:
                 self._stopping.set()
                 self._history.close()
+                self._exiting.set()
                 await server.stop(0.2)
 
     @property
@@ -142,9 +151,14 @@ class Node:
     def status(self) -> NodeStatus:
         return NodeStatus.of(self._report())
 
-    async def history(self) -> pb.HistoryReply:
-        rows = self._history.rows(_HISTORY_ROWS)
-        return pb.HistoryReply(rows=[pb.HistoryRow(**asdict(row)) for row in rows])
+    async def history(self, request: pb.HistoryRequest) -> pb.HistoryReply:
+        if request.node and request.node != (session := self._require_session()).snapshot.id:
+            return await session.history_of(request)
+        return self._recall(request.since)
+
+    async def exit(self) -> pb.Exit:
+        await self._exiting.wait()
+        return self._exit if self._exit.HasField("node") else self._note_exit()
 
     def join(self, peers: list[str]) -> None:
         wanted = list(dict.fromkeys([*self._peers, *map(clean_address, peers)]))
@@ -236,7 +250,7 @@ class Node:
         )
         await in_thread(lambda: keep_job(self._state, job))
         board = Switchboard(parts.gossip, self._credentials, self._pacer)
-        self.session = Session(parts, board, self._observe, self._answer_call)
+        self.session = Session(parts, board, self._observe, self._answer_call, self._recall)
         # --peers replaces the list of earlier runs, or an address could never be taken back.
         self.join([] if options.peers else parts.listed)
         self._prepared.set()
@@ -272,6 +286,7 @@ class Node:
         async def exit_when_done() -> None:
             await asyncio.sleep(_GREETING_SECONDS * self._require_session().snapshot.finished)
             await self.finished()
+            self._exit.reason = "done"
 
         async def refuse_strange_fleet() -> None:
             while not (refusal := _refusal(self._require_session().snapshot, self._options)):
@@ -279,7 +294,18 @@ class Node:
             raise MoniquaError(refusal)
 
         exits = (exit_when_done(), self._give_up_alone()) if self._options.exit_when_done else ()
-        await first_of(refuse_strange_fleet(), *exits)
+        try:
+            await first_of(self._stopping.wait(), refuse_strange_fleet(), *exits)
+        finally:
+            self._note_exit()  # Once the node has left, every peer would seem to be down.
+
+    def _note_exit(self) -> pb.Exit:
+        self._exit.MergeFrom(pb.Exit(node=self._report(), history=self._recall(0).rows))
+        return self._exit
+
+    def _recall(self, since: float) -> pb.HistoryReply:
+        rows = self._history.rows(_HISTORY_ROWS, since)
+        return pb.HistoryReply(rows=[pb.HistoryRow(**asdict(row)) for row in rows])
 
     async def _give_up_alone(self) -> None:
         """The others may have finished and exited while this device was away, and then nobody will answer."""
@@ -298,6 +324,8 @@ class Node:
                 )
 
     def _observe(self, snapshot: Snapshot) -> None:
+        stepping = snapshot.phase is Phase.TRAINING and not snapshot.holding
+        self._speed.note(snapshot.steps, stepping, time.monotonic())
         if not self.stopping:
             self._history.note(snapshot.state, self._require_session().parts.scorer.accuracy)
         self._observed.set()  # This wakes all who wait now, though it is cleared again at once.
@@ -305,6 +333,7 @@ class Node:
 
     def _answer_call(self, action: pb.Action.ValueType) -> pb.NodeStatus:
         if action == pb.STOP:
+            self._exit.reason = "fleet_stopped"
             self._loop.call_later(_RELAY_SECONDS, self.stop)
         return self._report(asked=False)
 
@@ -313,9 +342,13 @@ class Node:
         status = pb.NodeStatus(name=self._options.name, address=address, state=Phase.JOINING.label)
         if self.session:
             status.MergeFrom(self.session.status(asked))
+            if (speed := self._speed.steps_per_second(status.steps, time.monotonic())) is not None:
+                status.steps_per_second = speed
         elif self._fetcher:
             problems = [Problem(Code.WAITING, text) for text in self._fetcher.problems.values()]
             reporting.warn(status, problems[:MAX_PEER_PROBLEMS])
+        status.lifetime_bytes_sent = self._earlier_bytes[0] + status.bytes_sent
+        status.lifetime_bytes_received = self._earlier_bytes[1] + status.bytes_received
         return status
 
 

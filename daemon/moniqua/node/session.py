@@ -41,9 +41,10 @@ class Session:
         board: Switchboard,
         on_snapshot: Callable[[Snapshot], None],
         on_call: Callable[[pb.Action.ValueType], pb.NodeStatus],
+        recall: Callable[[float], pb.HistoryReply],
     ) -> None:
         self.parts, self.gossip, self._on_snapshot, self._on_call = parts, parts.gossip, on_snapshot, on_call
-        self.board = board
+        self.board, self._recall = board, recall
         self.snapshot = parts.gossip.snapshot  # This is the latest one that the loop has seen.
         parts.autosave.observe(self.snapshot)
         self._logged: dict[Problem, float] = {}
@@ -93,7 +94,7 @@ class Session:
     async def call_everyone(self, action: pb.Action.ValueType) -> list[pb.NodeStatus]:
         """The statuses of all nodes that answer in time, with this one's first."""
         seconds = min(max(_ANSWER_SECONDS * len(self.snapshot.alive_ids), _SHORTEST_WAIT), _LONGEST_WAIT)
-        answers, silent = await self._gather(action, b"", seconds)
+        answers, silent = await self._gather(Call(action=action), seconds)
         statuses = [answer.status for answer in answers]
         statuses.sort(key=lambda status: (status.id != self.snapshot.id, status.name, status.address))
         reporting.list_members(statuses[0], self.snapshot)
@@ -106,8 +107,17 @@ class Session:
 
     async def evaluate(self, file: bytes) -> pb.Evaluation:
         await in_thread(lambda: parse_model(file, "The file"))
-        answers, _ = await self._gather(pb.EVALUATE, file, _SCORING_SECONDS + len(file) / _SLOWEST_RATE)
+        seconds = _SCORING_SECONDS + len(file) / _SLOWEST_RATE
+        answers, _ = await self._gather(Call(action=pb.EVALUATE), seconds, file)
         return reporting.evaluation(answers, self.snapshot, self.parts.job.settings.data.classes)
+
+    async def history_of(self, request: pb.HistoryRequest) -> pb.HistoryReply:
+        """Another node's history comes over the links, since that node may be behind NAT."""
+        if request.node in self.snapshot.alive_ids:
+            for answer in (await self._gather(Call(action=pb.RECALL, history=request), _LONGEST_WAIT))[0]:
+                if answer.status.id == request.node:
+                    return answer.history
+        raise MoniquaError("That node does not answer, and only it has its history.")
 
     async def export(self, own: bool) -> Iterator[bytes]:
         async with self._exporting:  # Gossip averages for one export at a time.
@@ -118,23 +128,22 @@ class Session:
                 lambda: export_model(self.parts.job, self.parts.layout, weights, result.judged)
             )
 
-    async def _gather(
-        self, action: pb.Action.ValueType, file: bytes, seconds: float
-    ) -> tuple[list[Answer], set[int]]:
+    async def _gather(self, call: Call, seconds: float, file: bytes = b"") -> tuple[list[Answer], set[int]]:
         """Returns the answers, this node's among them, and the living nodes that gave none."""
-        call = Call(id=SystemRandom().getrandbits(64), action=action, size=len(file))
-        answers, silent, deadline = list[Answer](), set(self.snapshot.alive_ids), time.monotonic() + seconds
+        call.id, call.size, for_one = SystemRandom().getrandbits(64), len(file), call.action == pb.RECALL
+        silent = {call.history.node} if for_one else set(self.snapshot.alive_ids)
+        answers, deadline = list[Answer](), time.monotonic() + seconds
         queue = self._answers[call.id] = asyncio.Queue()
         try:
             self.gossip.post(lambda core, now: core.call(call, now, file=file))
-            while silent and (time.monotonic() < deadline or not answers):
+            while silent and (time.monotonic() < deadline or not (answers or for_one)):
                 with suppress(TimeoutError):
                     answers.append(await asyncio.wait_for(queue.get(), _LOOK_SECONDS))
                     silent.discard(answers[-1].status.id)
                 silent &= self.snapshot.alive_ids
         finally:
             del self._answers[call.id]
-        if action in (pb.PAUSE, pb.RESUME):
+        if call.action in (pb.PAUSE, pb.RESUME):
             await self.parts.autosave.save_record(self.gossip)
         return answers, silent
 
@@ -172,6 +181,10 @@ class Session:
                     self.parts.scorer.ask(model)
                 case Called(call) if call.action == pb.EVALUATE:
                     self._files.put_nowait(output)
+                case Called(call) if call.action == pb.RECALL:
+                    if call.history.node == self.snapshot.id:
+                        own, rows = pb.NodeStatus(id=self.snapshot.id), self._recall(call.history.since)
+                        self._answer(Answer(id=call.id, status=own, history=rows))
                 case Called(call):
                     self._answer(Answer(id=call.id, status=self._on_call(call.action)))
                 case Answered(answer):

@@ -37,7 +37,7 @@ class History:
         self._rows: list[HistoryRow] = []
         self._in_step = self._load()  # The file holds the rows written so far, and nothing else.
         last = self._rows[-1] if self._rows else None
-        self._earlier_bytes = (last.bytes_sent, last.bytes_received) if last else (0, 0)
+        self.earlier_bytes = (last.bytes_sent, last.bytes_received) if last else (0, 0)
         self._seconds = last.seconds if last else 0.0
         self._state, self._noted = "", clock()
 
@@ -61,12 +61,12 @@ class History:
         if self._state in (*BUSY_STATES, "paused"):
             self._add(self._present())
 
-    def rows(self, limit: int) -> list[HistoryRow]:
+    def rows(self, limit: int, since: float = 0) -> list[HistoryRow]:
         """At most `limit`, of which the last is the present."""
-        return _thinned([*self._rows, self._present()], limit)
+        return _thinned([*(row for row in self._rows if row.seconds >= since), self._present()], limit)
 
     def _present(self) -> HistoryRow:
-        status, (sent, received) = self._status(), self._earlier_bytes
+        status, (sent, received) = self._status(), self.earlier_bytes
         return HistoryRow(
             time=time.time(),
             seconds=self._seconds,

@@ -1,6 +1,6 @@
 """Blocking calls to a daemon's control service."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from moniqua.tokens import Token
 from moniqua.transport import channels, tls
-from moniqua.v1.control_pb2 import Chunk, Evaluation, ExportRequest
+from moniqua.v1.control_pb2 import Chunk, Evaluation, Exit, ExitRequest, ExportRequest
 from moniqua.v1.control_pb2_grpc import ControlStub
 
 
@@ -22,6 +22,7 @@ class Caller:
         self._address = address
         self._credentials = channels.client_credentials(tls.issue(token))
         self._channel: grpc.Channel | None = None
+        self._waiting: object = None  # gRPC cancels a call that nothing refers to.
 
     def call(self, method: str, request: Message, timeout: float) -> Any:
         """Returns the reply, of the type that control.proto gives this method."""
@@ -40,6 +41,12 @@ class Caller:
         with self._connection() as channel:
             evaluation: Evaluation = ControlStub(channel).Evaluate(chunks)
         return evaluation
+
+    def await_exit(self, told: Callable[[Exit | None], None]) -> None:
+        """Returns at once. `told` is called once, on another thread, with None if the connection is lost."""
+        with self._connection() as channel:
+            call = self._waiting = ControlStub(channel).AwaitExit.future(ExitRequest())
+        call.add_done_callback(lambda _: told(call.result() if call.code() is grpc.StatusCode.OK else None))
 
     def close(self) -> None:
         if self._channel:

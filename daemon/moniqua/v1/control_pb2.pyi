@@ -30,6 +30,8 @@ class _ActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Action.ValueTy
     RESUME: _Action.ValueType  # 2
     STOP: _Action.ValueType  # 3
     EVALUATE: _Action.ValueType  # 4
+    RECALL: _Action.ValueType  # 5
+    """one node's history"""
 
 class Action(_Action, metaclass=_ActionEnumTypeWrapper): ...
 
@@ -38,6 +40,8 @@ PAUSE: Action.ValueType  # 1
 RESUME: Action.ValueType  # 2
 STOP: Action.ValueType  # 3
 EVALUATE: Action.ValueType  # 4
+RECALL: Action.ValueType  # 5
+"""one node's history"""
 Global___Action: _TypeAlias = Action  # noqa: Y015
 
 @_typing.final
@@ -159,6 +163,30 @@ Global___FinishRequest: _TypeAlias = FinishRequest  # noqa: Y015
 class HistoryRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    NODE_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    node: _builtins.int
+    """any node in reach over the fleet's links; 0 for the one that is asked"""
+    since: _builtins.float
+    """only the rows whose `seconds` are this or more"""
+    def __init__(
+        self,
+        *,
+        node: _builtins.int = ...,
+        since: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "since", b"since"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HistoryRequest: _TypeAlias = HistoryRequest  # noqa: Y015
+
+@_typing.final
+class ExitRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
     def __init__(
         self,
     ) -> None: ...
@@ -168,7 +196,40 @@ class HistoryRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___HistoryRequest: _TypeAlias = HistoryRequest  # noqa: Y015
+Global___ExitRequest: _TypeAlias = ExitRequest  # noqa: Y015
+
+@_typing.final
+class Exit(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """done, stopped, fleet_stopped or error"""
+    error: _builtins.str
+    @_builtins.property
+    def node(self) -> Global___NodeStatus:
+        """just before it left its peers"""
+
+    @_builtins.property
+    def history(self) -> _containers.RepeatedCompositeFieldContainer[Global___HistoryRow]: ...
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+        error: _builtins.str = ...,
+        node: Global___NodeStatus | None = ...,
+        history: _abc.Iterable[Global___HistoryRow] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "history", b"history", "node", b"node", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Exit: _TypeAlias = Exit  # noqa: Y015
 
 @_typing.final
 class Chunk(_message.Message):
@@ -240,6 +301,9 @@ class NodeStatus(_message.Message):
     HOLDING_FIELD_NUMBER: _builtins.int
     LACKS_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    STEPS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    LIFETIME_BYTES_SENT_FIELD_NUMBER: _builtins.int
+    LIFETIME_BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     address: _builtins.str
     state: _builtins.str
@@ -266,6 +330,11 @@ class NodeStatus(_message.Message):
     """random, and kept in the state folder; 0 until the node has its job"""
     holding: _builtins.bool
     """the fleet waits for data that is missing"""
+    steps_per_second: _builtins.float
+    """lately, and only while it trains"""
+    lifetime_bytes_sent: _builtins.int
+    """over all runs"""
+    lifetime_bytes_received: _builtins.int
     @_builtins.property
     def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PeerStatus]: ...
     @_builtins.property
@@ -318,10 +387,13 @@ class NodeStatus(_message.Message):
         holding: _builtins.bool = ...,
         lacks: _abc.Iterable[_builtins.str] | None = ...,
         members: _abc.Iterable[Global___MemberStatus] | None = ...,
+        steps_per_second: _builtins.float | None = ...,
+        lifetime_bytes_sent: _builtins.int = ...,
+        lifetime_bytes_received: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_loss", b"_loss", "_seconds_left", b"_seconds_left", "_transfer_share", b"_transfer_share", "accuracy", b"accuracy", "loss", b"loss", "score", b"score", "seconds_left", b"seconds_left", "transfer_share", b"transfer_share"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_loss", b"_loss", "_seconds_left", b"_seconds_left", "_steps_per_second", b"_steps_per_second", "_transfer_share", b"_transfer_share", "accuracy", b"accuracy", "loss", b"loss", "score", b"score", "seconds_left", b"seconds_left", "steps_per_second", b"steps_per_second", "transfer_share", b"transfer_share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_loss", b"_loss", "_seconds_left", b"_seconds_left", "_transfer_share", b"_transfer_share", "accuracy", b"accuracy", "address", b"address", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "exchanges", b"exchanges", "fleet_steps", b"fleet_steps", "float32_bytes", b"float32_bytes", "holding", b"holding", "id", b"id", "lacks", b"lacks", "loss", b"loss", "members", b"members", "missing", b"missing", "name", b"name", "peers", b"peers", "provider", b"provider", "samples", b"samples", "score", b"score", "seconds_left", b"seconds_left", "state", b"state", "steps", b"steps", "total_steps", b"total_steps", "transfer_share", b"transfer_share", "warning_codes", b"warning_codes", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_loss", b"_loss", "_seconds_left", b"_seconds_left", "_steps_per_second", b"_steps_per_second", "_transfer_share", b"_transfer_share", "accuracy", b"accuracy", "address", b"address", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "exchanges", b"exchanges", "fleet_steps", b"fleet_steps", "float32_bytes", b"float32_bytes", "holding", b"holding", "id", b"id", "lacks", b"lacks", "lifetime_bytes_received", b"lifetime_bytes_received", "lifetime_bytes_sent", b"lifetime_bytes_sent", "loss", b"loss", "members", b"members", "missing", b"missing", "name", b"name", "peers", b"peers", "provider", b"provider", "samples", b"samples", "score", b"score", "seconds_left", b"seconds_left", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "total_steps", b"total_steps", "transfer_share", b"transfer_share", "warning_codes", b"warning_codes", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__accuracy: _TypeAlias = _typing.Literal["accuracy"]  # noqa: Y015
     _WhichOneofArgType__accuracy: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy"]  # noqa: Y015
@@ -329,6 +401,8 @@ class NodeStatus(_message.Message):
     _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
+    _WhichOneofReturnType__steps_per_second: _TypeAlias = _typing.Literal["steps_per_second"]  # noqa: Y015
+    _WhichOneofArgType__steps_per_second: _TypeAlias = _typing.Literal["_steps_per_second", b"_steps_per_second"]  # noqa: Y015
     _WhichOneofReturnType__transfer_share: _TypeAlias = _typing.Literal["transfer_share"]  # noqa: Y015
     _WhichOneofArgType__transfer_share: _TypeAlias = _typing.Literal["_transfer_share", b"_transfer_share"]  # noqa: Y015
     @_typing.overload
@@ -337,6 +411,8 @@ class NodeStatus(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_left) -> _WhichOneofReturnType__seconds_left | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__steps_per_second) -> _WhichOneofReturnType__steps_per_second | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__transfer_share) -> _WhichOneofReturnType__transfer_share | None: ...
 

@@ -84,6 +84,11 @@ class ControlStub(object):
                 request_serializer=moniqua_dot_v1_dot_control__pb2.HistoryRequest.SerializeToString,
                 response_deserializer=moniqua_dot_v1_dot_control__pb2.HistoryReply.FromString,
                 _registered_method=True)
+        self.AwaitExit = channel.unary_unary(
+                '/moniqua.v1.Control/AwaitExit',
+                request_serializer=moniqua_dot_v1_dot_control__pb2.ExitRequest.SerializeToString,
+                response_deserializer=moniqua_dot_v1_dot_control__pb2.Exit.FromString,
+                _registered_method=True)
         self.Export = channel.unary_stream(
                 '/moniqua.v1.Control/Export',
                 request_serializer=moniqua_dot_v1_dot_control__pb2.ExportRequest.SerializeToString,
@@ -152,7 +157,14 @@ class ControlServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def History(self, request, context):
-        """This node's past, over all its runs, thinned to a few hundred rows.
+        """A node's past, over all its runs, thinned to a few hundred rows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AwaitExit(self, request, context):
+        """Answers only as the daemon exits, so that a watcher can tell an ending from a crash.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -217,6 +229,11 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.History,
                     request_deserializer=moniqua_dot_v1_dot_control__pb2.HistoryRequest.FromString,
                     response_serializer=moniqua_dot_v1_dot_control__pb2.HistoryReply.SerializeToString,
+            ),
+            'AwaitExit': grpc.unary_unary_rpc_method_handler(
+                    servicer.AwaitExit,
+                    request_deserializer=moniqua_dot_v1_dot_control__pb2.ExitRequest.FromString,
+                    response_serializer=moniqua_dot_v1_dot_control__pb2.Exit.SerializeToString,
             ),
             'Export': grpc.unary_stream_rpc_method_handler(
                     servicer.Export,
@@ -494,6 +511,33 @@ class Control(object):
             '/moniqua.v1.Control/History',
             moniqua_dot_v1_dot_control__pb2.HistoryRequest.SerializeToString,
             moniqua_dot_v1_dot_control__pb2.HistoryReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AwaitExit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moniqua.v1.Control/AwaitExit',
+            moniqua_dot_v1_dot_control__pb2.ExitRequest.SerializeToString,
+            moniqua_dot_v1_dot_control__pb2.Exit.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,7 +44,9 @@ class ControlStub:
     Evaluate: _grpc.StreamUnaryMultiCallable[_control_pb2.Chunk, _control_pb2.Evaluation]
     """Score an ONNX file, sent in chunks, on every device's held-out data."""
     History: _grpc.UnaryUnaryMultiCallable[_control_pb2.HistoryRequest, _control_pb2.HistoryReply]
-    """This node's past, over all its runs, thinned to a few hundred rows."""
+    """A node's past, over all its runs, thinned to a few hundred rows."""
+    AwaitExit: _grpc.UnaryUnaryMultiCallable[_control_pb2.ExitRequest, _control_pb2.Exit]
+    """Answers only as the daemon exits, so that a watcher can tell an ending from a crash."""
     Export: _grpc.UnaryStreamMultiCallable[_control_pb2.ExportRequest, _control_pb2.Chunk]
     """The bytes of an ONNX file."""
 
@@ -64,7 +66,9 @@ class ControlAsyncStub(ControlStub):
     Evaluate: _aio.StreamUnaryMultiCallable[_control_pb2.Chunk, _control_pb2.Evaluation]  # type: ignore[assignment]
     """Score an ONNX file, sent in chunks, on every device's held-out data."""
     History: _aio.UnaryUnaryMultiCallable[_control_pb2.HistoryRequest, _control_pb2.HistoryReply]  # type: ignore[assignment]
-    """This node's past, over all its runs, thinned to a few hundred rows."""
+    """A node's past, over all its runs, thinned to a few hundred rows."""
+    AwaitExit: _aio.UnaryUnaryMultiCallable[_control_pb2.ExitRequest, _control_pb2.Exit]  # type: ignore[assignment]
+    """Answers only as the daemon exits, so that a watcher can tell an ending from a crash."""
     Export: _aio.UnaryStreamMultiCallable[_control_pb2.ExportRequest, _control_pb2.Chunk]  # type: ignore[assignment]
     """The bytes of an ONNX file."""
 
@@ -141,7 +145,15 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.HistoryRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.HistoryReply, _abc.Awaitable[_control_pb2.HistoryReply]]:
-        """This node's past, over all its runs, thinned to a few hundred rows."""
+        """A node's past, over all its runs, thinned to a few hundred rows."""
+
+    @_abc_1.abstractmethod
+    def AwaitExit(
+        self,
+        request: _control_pb2.ExitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.Exit, _abc.Awaitable[_control_pb2.Exit]]:
+        """Answers only as the daemon exits, so that a watcher can tell an ending from a crash."""
 
     @_abc_1.abstractmethod
     def Export(

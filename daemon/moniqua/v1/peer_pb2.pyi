@@ -972,20 +972,26 @@ class Call(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     ACTION_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     action: _control_pb2.Action.ValueType
     size: _builtins.int
     """in EVALUATE: the file's bytes"""
+    @_builtins.property
+    def history(self) -> _control_pb2.HistoryRequest:
+        """in RECALL: only the node that it names answers"""
+
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         action: _control_pb2.Action.ValueType = ...,
         size: _builtins.int = ...,
+        history: _control_pb2.HistoryRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["history", b"history"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "id", b"id", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "history", b"history", "id", b"id", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1025,6 +1031,7 @@ class Answer(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     SUMS_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     @_builtins.property
     def status(self) -> _control_pb2.NodeStatus:
@@ -1032,16 +1039,21 @@ class Answer(_message.Message):
 
     @_builtins.property
     def sums(self) -> _record_pb2.Sums: ...
+    @_builtins.property
+    def history(self) -> _control_pb2.HistoryReply:
+        """in answer to RECALL, whose status has only the id"""
+
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         status: _control_pb2.NodeStatus | None = ...,
         sums: _record_pb2.Sums | None = ...,
+        history: _control_pb2.HistoryReply | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status", "sums", b"sums"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["history", b"history", "status", b"status", "sums", b"sums"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "status", b"status", "sums", b"sums"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["history", b"history", "id", b"id", "status", b"status", "sums", b"sums"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
