@@ -110,7 +110,7 @@ class Node:
                 if await first_of(self._stopping.wait(), self._prepare()):
                     await first_of(self._watch(), self._require_session().run())
             except Exception as error:
-                self._exit.reason, self._exit.error = "error", str(error)
+                self._exit.MergeFrom(pb.Exit(reason="error", error=str(error)))
                 raise
             finally:
                 self._stopping.set()
@@ -286,7 +286,7 @@ class Node:
         async def exit_when_done() -> None:
             await asyncio.sleep(_GREETING_SECONDS * self._require_session().snapshot.finished)
             await self.finished()
-            self._exit.reason = "done"
+            self._exit.MergeFrom(pb.Exit(reason="done"))
 
         async def refuse_strange_fleet() -> None:
             while not (refusal := _refusal(self._require_session().snapshot, self._options)):
@@ -333,7 +333,7 @@ class Node:
 
     def _answer_call(self, action: pb.Action.ValueType) -> pb.NodeStatus:
         if action == pb.STOP:
-            self._exit.reason = "fleet_stopped"
+            self._exit.MergeFrom(pb.Exit(reason="fleet_stopped"))
             self._loop.call_later(_RELAY_SECONDS, self.stop)
         return self._report(asked=False)
 
@@ -342,13 +342,15 @@ class Node:
         status = pb.NodeStatus(name=self._options.name, address=address, state=Phase.JOINING.label)
         if self.session:
             status.MergeFrom(self.session.status(asked))
-            if (speed := self._speed.steps_per_second(status.steps, time.monotonic())) is not None:
-                status.steps_per_second = speed
         elif self._fetcher:
             problems = [Problem(Code.WAITING, text) for text in self._fetcher.problems.values()]
             reporting.warn(status, problems[:MAX_PEER_PROBLEMS])
-        status.lifetime_bytes_sent = self._earlier_bytes[0] + status.bytes_sent
-        status.lifetime_bytes_received = self._earlier_bytes[1] + status.bytes_received
+        over_time = pb.NodeStatus(
+            steps_per_second=self._speed.steps_per_second(status.steps, time.monotonic()),
+            lifetime_bytes_sent=self._earlier_bytes[0] + status.bytes_sent,
+            lifetime_bytes_received=self._earlier_bytes[1] + status.bytes_received,
+        )
+        status.MergeFrom(over_time)
         return status
 
 

@@ -130,7 +130,8 @@ class Session:
 
     async def _gather(self, call: Call, seconds: float, file: bytes = b"") -> tuple[list[Answer], set[int]]:
         """Returns the answers, this node's among them, and the living nodes that gave none."""
-        call.id, call.size, for_one = SystemRandom().getrandbits(64), len(file), call.action == pb.RECALL
+        call.MergeFrom(Call(id=SystemRandom().getrandbits(64), size=len(file)))
+        for_one = call.action == pb.RECALL
         silent = {call.history.node} if for_one else set(self.snapshot.alive_ids)
         answers, deadline = list[Answer](), time.monotonic() + seconds
         queue = self._answers[call.id] = asyncio.Queue()
