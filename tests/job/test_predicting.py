@@ -42,6 +42,7 @@ JOBS = {
     ),
     "forecast": ("mlp:8", {"label": "level", "window": 8, "ahead": 2}),
     "anomalies": ("autoencoder", {"reconstruct": True}),
+    "square windows": ("autoencoder", {"reconstruct": True, "window": 5}),
     "anomalous windows": ("mlp:16", {"reconstruct": True, "window": 8}),
 }
 
@@ -97,7 +98,9 @@ def test_a_standalone_export_answers_as_predict_does(tmp_path, kind):
     )
 
 
-@pytest.mark.parametrize("kind", ["classes", "yes or no", "amount", "windows"])
+@pytest.mark.parametrize(
+    "kind", ["classes", "yes or no", "amount", "windows", "anomalies", "anomalous windows", "square windows"]
+)
 def test_predictions_come_to_the_score_that_eval_gives(tmp_path, kind):
     source, options = JOBS[kind]
     model = made(tmp_path, source, **options)

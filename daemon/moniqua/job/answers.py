@@ -16,7 +16,7 @@ from moniqua.data.targets import reproduced
 from moniqua.errors import MoniquaError
 from moniqua.job.settings import Settings
 from moniqua.training.axes import likely_axes, squeezed
-from moniqua.training.losses import to_logits
+from moniqua.training.losses import label_scales, to_logits
 
 
 class Kind(Enum):
@@ -62,8 +62,9 @@ class Answers:
 
     def spreads(self) -> Array:
         """What the error of each output is divided by, as in the job's loss."""
-        stated = self.spec.data.label_std
-        return np.array(stated if len(stated) > 1 else [1], np.float32)
+        stated, sides = self.spec.data.label_std, [side or 1 for side in self.spec.output or ()]
+        scales = label_scales(stated, sides).astype(np.float32)
+        return np.broadcast_to(scales, sides).ravel() if scales.ndim else scales
 
     def of(self, outputs: Array, inputs: Mapping[str, Array]) -> dict[str, Array]:
         flat, data = outputs.reshape(len(outputs), -1), self.spec.data

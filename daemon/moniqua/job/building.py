@@ -68,11 +68,8 @@ def _autoencoder(name: str, settings: Settings, x: Array) -> Adapted:
     mean, std = input_scaling(x, bool(settings.data.window) and x.ndim == 3)
     code = signals.code_size((x - mean) / std)
     net, widths = signals.autoencoder(name, x.shape[1:], code, settings.seed, mean, std)
-    spreads = (
-        np.broadcast_to(std, x.shape[1:])
-        if settings.data.columns or (std.ndim and x.ndim < 4)
-        else std.mean()
-    )
+    # Where two axes have one length, a list of that length would not say along which it lies.
+    spreads = np.broadcast_to(std, x.shape[1:]) if std.ndim and x.shape[1:].count(std.size) > 1 else std
     settings = settings.updated("data", label_std=[float(f"{one:.6g}") for one in np.ravel(spreads)])
     if "optimizer" not in settings.training.model_fields_set:
         settings = settings.updated("training", optimizer="adamw")
