@@ -50,7 +50,9 @@ def make_job(options: argparse.Namespace, folder: Path) -> None:
     if options.case == "lm":
         if not (model := options.file).exists():
             export_language_model(model)
-        text = random.integers(WORDS, size=(96, TOKENS + 1))
+        text = np.tile(random.integers(WORDS, size=(96, 5)), TOKENS)[
+            :, : TOKENS + 1
+        ]  # Each row repeats itself.
         x, y = text[:, :-1], text[:, 1:]
         settings |= {"training.train": "*lora*", "training.batch_size": 4, "training.optimizer": "adamw"}
     else:
@@ -84,12 +86,12 @@ def main() -> None:
         common = [f"--data={folder / 'train.npz'}", f"--eval-data={folder / 'test.npz'}", "--threads=1"]
         children = [Child(folder / "0", [f"--job={folder / 'job'}", *common])]
         try:
-            address = wait_for(children[0], ("joining", "holding", "training", "done")).address
+            address = wait_for(children[0], ("joining", "training", "done", "failed")).address
             # The others have only the token, so the first node also serves the job.
             joining = [f"--token-file={folder / 'job/token'}", f"--peers={address}", *common]
             children += [Child(folder / str(index), joining) for index in range(1, options.nodes)]
             for child in children:
-                wait_for(child, ("done",))
+                wait_for(child, ("done", "failed"))
             for child in children:
                 while child.status().accuracy is None or not list(child.state.glob("checkpoint-*")):
                     time.sleep(0.5)

@@ -135,3 +135,14 @@ def test_missing_external_weights_are_named(tmp_path):
     assert list(parameters(onnx.load(tmp_path / "m.onnx")).trained) == ["w"]
     with pytest.raises(MoniquaError, match=r"\.onnx\.data"):
         parameters(onnx.load(tmp_path / "m.onnx", load_external_data=False))
+
+
+def test_train_names_the_only_weights_that_train():
+    tensors = {f"{layer}.weight": floats(4, 4, seed=len(layer)) for layer in ("base", "a.lora", "bb.lora")}
+    steps = [("MatMul", [name]) for name in tensors]
+    model = chain(tensors | {"temperature": np.float32(2)}, *steps, ("Div", ["temperature"]))
+    assert list(parameters(model, train=["*lora*"]).trained) == ["a.lora.weight", "bb.lora.weight"]
+    assert list(parameters(model, ["a"], ["*lora*"]).trained) == ["bb.lora.weight"]
+    assert list(parameters(model, train=["*", "temperature"]).trained) == [*tensors, "temperature"]
+    with pytest.raises(MoniquaError, match=r"`lroa` in `training\.train`"):
+        parameters(model, train=["lroa"])

@@ -86,7 +86,7 @@ def plan(
     copy, job_bytes = pairs.copy(), len(job.to_bytes())
     sample = next(dataset.each(1)).inputs if dataset else {}
     shapes = {name: array.shape[1:] for name, array in sample.items()}
-    memory, export_memory = node_memory(job, weights.size, shapes)
+    memory, export_memory = node_memory(job, layout, shapes)
     move = training.peak_rate * steps.g_inf * max(case.steps_between for case in cases)
     return Plan(
         format=FORMAT,

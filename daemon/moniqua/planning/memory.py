@@ -6,7 +6,8 @@ from math import prod
 import numpy as np
 from onnx import ValueInfoProto, helper, shape_inference
 
-from moniqua._util.arrays import Tensor
+from moniqua._util.arrays import Layout, Tensor
+from moniqua.autodiff.lean import LARGE
 from moniqua.autodiff.standard import without_weights
 from moniqua.job.job import Job
 from moniqua.job.settings import Settings
@@ -15,16 +16,16 @@ from moniqua.simulation.learners import Quadratic
 from moniqua.simulation.network import Network
 
 _PROGRAM = 243 << 20  # Python, ONNX Runtime, numba and gRPC, measured on x86-64 Linux
-_FROZEN_COPIES = 5
-_EXPORT_COPIES = 5
+_FROZEN_COPIES = 4  # of a tensor that is not lean: the job's, and those of the runtime's sessions
 
 
-def node_memory(job: Job, values: int, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int]:
+def node_memory(job: Job, layout: Layout, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int]:
     """Bytes in training, and while exporting. `shapes` gives a sample's inputs, where data shows them."""
-    size = 4 * values
-    frozen = max(4 * sum(prod(tensor.dims) for tensor in job.model.graph.initializer) - size, 0)
-    usual = _PROGRAM + _copies(job.settings) * size + _FROZEN_COPIES * frozen + _activations(job, shapes)
-    return usual, usual + _EXPORT_COPIES * size + frozen
+    size, trained = 4 * sum(tensor.size for tensor in layout), {tensor.name for tensor in layout}
+    tensors = [(4 * prod(t.dims), len(t.dims)) for t in job.model.graph.initializer if t.name not in trained]
+    frozen = sum(each * (1 if each >= LARGE and rank == 2 else _FROZEN_COPIES) for each, rank in tensors)
+    usual = _PROGRAM + _copies(job.settings) * size + frozen + _activations(job, shapes)
+    return usual, usual + size
 
 
 def _copies(settings: Settings) -> int:
