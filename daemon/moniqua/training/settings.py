@@ -37,10 +37,6 @@ class TrainingSettings(Section):
     steps: Literal["auto"] | Annotated[int, Field(ge=1, le=MAX_STEPS)] = Field(
         6000, description='Steps of all nodes together, or "auto" to suit the fleet and its data.'
     )
-    continuous: bool = Field(
-        False,
-        description="Whether the job goes on for ever, with a round of `steps` whenever enough new data has come.",
-    )
     schedule: Literal["linear", "cosine", "constant"] = Field(
         "linear", description='How the rate falls to zero: "linear", "cosine", or "constant" for no decay.'
     )
