@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.console import Console
 from rich.filesize import decimal
 from rich.live import Live
@@ -18,10 +18,12 @@ from rich.text import Text
 
 from moniqua._util.text import duration, plain, some_of
 from moniqua.api import overview
-from moniqua.status import BUSY_STATES, NodeStatus, PeerStatus, step_of_total
+from moniqua.api.labels import labels
+from moniqua.status import BUSY_STATES, FleetScore, NodeStatus, PeerStatus, step_of_total
 
 _BAR = 20  # characters
 _SHORTEST_NAME = 12  # characters that a name keeps, however narrow the screen
+_EXPLAINED = 3  # missing devices that get a line each
 _PLAIN_SECONDS = 5.0  # between progress lines in a log, at first
 _DROPPED_FIRST = ("EXCHANGES", "PEERS", "ADDRESS", "RECEIVED")  # the columns that a narrow screen loses
 
@@ -55,53 +57,75 @@ def _ago(seconds: float | None) -> str:
     return f"{seconds / 60:.0f} min ago" if seconds < 5970 else f"{seconds / 3600:.0f} h ago"
 
 
-def _position(node: NodeStatus) -> str:
-    if not node.total_steps:
-        return f"{node.state}, getting its job ready"
-    parts = ["holding" if node.holding else node.state, step_of_total(node)]
-    if node.seconds_left is not None and not node.holding:
-        parts.append(f"{timedelta(seconds=round(min(max(node.seconds_left, 0), 1e9)))} left")
-    return ", ".join(parts)
+def _speed(node: NodeStatus) -> str:
+    speed = node.steps_per_second
+    return "-" if speed is None else f"{speed:,.0f}/s" if speed >= 10 else f"{speed:.2g}/s"
+
+
+def _position(nodes: Sequence[NodeStatus]) -> str:
+    """Of the job, which goes on while the node that was asked is paused."""
+    first, state = nodes[0], overview.job_state(nodes)
+    if not first.total_steps:
+        return f"{first.state}, getting its job ready"
+    parts = [state, step_of_total(first)]
+    left = next((node.seconds_left for node in nodes if node.seconds_left is not None), None)
+    if left is not None and state != "holding":
+        parts.append(f"{timedelta(seconds=round(min(max(left, 0), 1e9)))} left")
+    if state == "done" and first.score and first.score.accuracy is not None:
+        parts.append(f"accuracy {first.score.accuracy:.1%}")
+    apart = first.state not in (state, *BUSY_STATES)
+    return ", ".join(parts) + (f" (this node: {first.state})" if apart else "")
 
 
 def _figures(node: NodeStatus) -> str:
     parts = [] if node.loss is None else [f"loss {node.loss:.3g}"]
     if node.accuracy is not None:
         parts.append(f"held-out accuracy {node.accuracy:.1%}")
-    return ", ".join([*parts, f"{_size(node.bytes_sent)} sent", f"{_size(node.bytes_received)} received"])
+    sent, received = _size(node.lifetime_bytes_sent), _size(node.lifetime_bytes_received)
+    return ", ".join([*parts, f"{sent} sent", f"{received} received"])
 
 
-def _about_fleet(node: NodeStatus) -> list[str]:
-    """The fleet's score, whose data is missing, and what to do once the job is done."""
-    lines = []
-    if score := node.score:
-        accuracy = "" if score.accuracy is None else f"accuracy {score.accuracy:.1%}, "
-        line = f"Fleet's score: {accuracy}loss {score.loss:.3g} on {score.samples:,} held-out samples"
-        known = [
-            (share, name)
-            for share, name in zip(score.recall, score.classes, strict=True)
-            if share is not None
-        ]
-        weakest = f"; weakest class {min(known)[1]} at {min(known)[0]:.0%}" if len(known) > 1 else ""
-        lines.append(f"{line}, at step {score.step:,}{weakest}.")
-    missing = [one for one in node.members if one.name in node.missing and one.seconds_absent is not None]
-    if missing and node.state != "done":
-        missing.sort(key=lambda member: (not member.needed, member.name))
-        each = [f"{one.name} ({one.state} for {duration(one.seconds_absent or 0)})" for one in missing]
-        lines.append(f"Missing: {some_of(each)}.")
-    if node.state == "done":
-        lines.append("Next: moniqua export -o trained.onnx")
-    return lines
+def _score(score: FleetScore) -> str:
+    accuracy = "" if score.accuracy is None else f"accuracy {score.accuracy:.1%}, "
+    line = f"Fleet's score: {accuracy}loss {score.loss:.3g} on {score.samples:,} held-out samples"
+    recalls = zip(score.recall, score.classes, strict=False)
+    known = [(share, name) for share, name in recalls if share is not None]
+    weakest = f"; weakest class {min(known)[1]} at {min(known)[0]:.0%}" if len(known) > 1 else ""
+    return f"{line}, at step {score.step:,}{weakest}."
 
 
-def _bar(node: NodeStatus) -> str:
-    filled = min(_BAR * node.fleet_steps // max(node.total_steps, 1), _BAR)
-    return f"[{'#' * filled}{'.' * (_BAR - filled)}] {_position(node)}"
+def _whose_data(fleet: Sequence[overview.Device]) -> Iterator[str]:
+    inside, counted, share = overview.coverage(fleet)
+    if counted:
+        part = f", which hold {share:.0%} of the samples" if share is not None and inside < counted else ""
+        yield f"Data: from {inside} of {counted} devices{part}."
+    apart = [(one, one.member) for one in fleet if one.member and one.data not in ("in", "forgotten")]
+    apart.sort(key=lambda pair: pair[0].data == "covered")
+    for device, member in apart[:_EXPLAINED]:
+        since = "" if member.seconds_absent is None else f" for {duration(member.seconds_absent)}"
+        yield f"Missing: {device.name}, {member.state}{since}. {device.advice}"
+    if rest := apart[_EXPLAINED:]:
+        yield f"Also missing: {some_of([device.name for device, _ in rest])}."
+
+
+def _about_fleet(nodes: Sequence[NodeStatus]) -> list[str]:
+    """The fleet's score, whose data is in it, and what to do once the job is at rest."""
+    score, step = nodes[0].score, overview.next_step(nodes)
+    return [
+        *([_score(score)] if score else []),
+        *_whose_data(overview.devices(nodes)),
+        *([f"Next: {step}"] if step else []),
+    ]
+
+
+def _bar(nodes: Sequence[NodeStatus]) -> str:
+    filled = min(_BAR * nodes[0].fleet_steps // max(nodes[0].total_steps, 1), _BAR)
+    return f"[{'#' * filled}{'.' * (_BAR - filled)}] {_position(nodes)}"
 
 
 def summary(node: NodeStatus) -> str:
     """One line, with the first warning."""
-    return plain(". ".join([_position(node), *node.warnings[:1]]))
+    return plain(". ".join([_position([node]), *node.warnings[:1]]))
 
 
 def _peer_row(peer: PeerStatus) -> dict[str, str]:
@@ -117,26 +141,19 @@ def _peer_row(peer: PeerStatus) -> dict[str, str]:
     }
 
 
-def _node_row(node: NodeStatus) -> dict[str, str]:
-    return {
-        "NODE": node.name,
-        "ADDRESS": node.address,
-        "STATE": node.state,
+def _device_row(device: overview.Device) -> dict[str, str]:
+    row = {"NODE": device.name, "ADDRESS": device.address or "-", "STATE": device.state}
+    if not (node := device.node):
+        return row
+    return row | {
         "STEPS": f"{node.steps:,}",
+        "SPEED": _speed(node),
         "LOSS": _number(node.loss, ".3g"),
         "ACCURACY": _number(node.accuracy, ".1%"),
         "PEERS": str(sum(peer.alive for peer in node.peers)),
-        "SENT": _size(node.bytes_sent),
+        "SENT": _size(node.lifetime_bytes_sent),
         "GAP": _number(node.gap, ".1%"),
     }
-
-
-def _shorten(name: str, width: int) -> str:
-    """Cut out the middle, since a fleet's names tend to differ at the end."""
-    if cell_len(name) <= width:
-        return name
-    end = set_cell_size(name[::-1], width // 2)[::-1]
-    return f"{set_cell_size(name, width - width // 2 - 1)}~{end}"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int = sys.maxsize) -> list[str]:
@@ -151,9 +168,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int = sys
         if title in header and name_room() < min(widths[0], 2 * _SHORTEST_NAME):
             del widths[header.index(title)]
     widths[0] = min(widths[0], max(name_room(), _SHORTEST_NAME))
+    short = labels((line[0] for line in lines), widths[0], "~")
 
     def cell(at: int, text: str) -> str:
-        text = _shorten(text, widths[at])
+        text = text if at else short[text]
         padding = " " * (widths[at] - cell_len(text))
         return text + padding if not at or header[at] in ("ADDRESS", "STATE") else padding + text
 
@@ -178,7 +196,8 @@ def _page(head: list[str], rows: list[dict[str, str]], warnings: list[str], room
 def node_lines(node: NodeStatus, room: Room | None = None) -> list[str]:
     title = f"{node.name} at {node.address}"
     if node.samples:
-        title += f": {node.steps:,} steps on {node.samples:,} samples, {node.provider}"
+        speed = "" if node.steps_per_second is None else f" ({_speed(node)})"
+        title += f": {node.steps:,} steps{speed} on {node.samples:,} samples, {node.provider}"
     elif node.total_steps:
         title += ": no data, so it only mixes"
     if node.transfer_share is not None:
@@ -186,26 +205,22 @@ def node_lines(node: NodeStatus, room: Room | None = None) -> list[str]:
     peers = [_peer_row(peer) for peer in sorted(node.peers, key=overview.by_name)]
     warnings = [f"Warning: {warning}" for warning in node.warnings]
     return _page(
-        [title, _bar(node), _figures(node), *_about_fleet(node)], peers, warnings, room or Room.of_screen()
+        [title, _bar([node]), _figures(node), *_about_fleet([node])],
+        peers,
+        warnings,
+        room or Room.of_screen(),
     )
 
 
 def fleet_lines(nodes: Sequence[NodeStatus], room: Room | None = None) -> list[str]:
     """The node that was asked comes first, and then any that are down, silent or failed."""
-    first, *others = nodes
-    rows = [_node_row(node) for node in sorted(others, key=overview.by_name)]
-    for peer in overview.absent(nodes):
-        rows.append({"NODE": peer.name, "ADDRESS": peer.address, "STATE": "silent" if peer.alive else "down"})
-    listed = {node.id for node in nodes} | {peer.id for peer in overview.absent(nodes)}
-    for member in first.members:  # No link may remember a device that has been away for long.
-        if member.id not in listed and member.state != "forgotten":
-            rows.append({"NODE": member.name, "STATE": "down" if member.state == "down" else "silent"})
-    rows.sort(key=lambda row: row["STATE"] not in ("down", "silent", "failed"))
-    rows.insert(0, _node_row(first))
+    first, *others = overview.devices(nodes)
+    others = [device for device in others if device.state != "forgotten"]
+    rows = [*map(_device_row, (first, *sorted(others, key=lambda one: one.state not in overview.AMISS)))]
     states = ", ".join(f"{n} {state}" for state, n in Counter(row["STATE"] for row in rows).most_common())
-    totals = f"Nodes: {states}. They have sent {_size(sum(node.bytes_sent for node in nodes))}."
+    totals = f"Nodes: {states}. They have sent {_size(sum(node.lifetime_bytes_sent for node in nodes))}."
     warnings = [f"Warning from {who}: {text}" for who, text in overview.grouped_warnings(nodes)]
-    return _page([_bar(first), totals, *_about_fleet(first)], rows, warnings, room or Room.of_screen())
+    return _page([_bar(nodes), totals, *_about_fleet(nodes)], rows, warnings, room or Room.of_screen())
 
 
 Show = Callable[[NodeStatus, list[str]], None]
@@ -227,6 +242,6 @@ def live(console: Console, log: Callable[[str], None]) -> Iterator[Show]:
         due = now - logged >= min(max(_PLAIN_SECONDS, (now - began) / 20), 600)
         if due and node.state in BUSY_STATES:
             logged = now
-            log(plain(f"{_position(node)}, {_figures(node)}"))
+            log(plain(f"{_position([node])}, {_figures(node)}"))
 
     yield note

@@ -10,8 +10,8 @@ import click
 from rich.console import Console
 
 from moniqua._util.text import plain
-from moniqua.api import overview
 from moniqua.api.client import Client
+from moniqua.api.following import Follower, after_exit, epitaph, poll_seconds
 from moniqua.errors import MoniquaError
 from moniqua.status import NodeStatus
 from moniqua_cli import display
@@ -34,22 +34,30 @@ def keep_showing(
     console, nodes, told = Console(), list[NodeStatus](), None
     with (
         suppress(KeyboardInterrupt),
-        closing(overview.follow(connect, ask)) as answers,
+        closing(Follower(connect)) as follower,
         display.live(console, click.echo) as show,
     ):
-        for answer in answers:
-            if isinstance(answer, MoniquaError):
+        while True:
+            notice: list[str] = []
+            try:
+                shown = nodes = follower.ask(ask)
+            except MoniquaError as error:
                 if not nodes:
-                    raise answer
-                news: object = plain(f"Waiting for the daemon. {answer}")
-                if console.is_terminal:
-                    show(nodes[0], [str(news)])
-                elif news != told:
-                    click.echo(news)
-            else:
-                nodes, news = answer, [(node.state, node.warnings) for node in answer]
-                if news != told and not console.is_terminal:
-                    print_once(nodes, everyone)
-                show(nodes[0], _lines(nodes, everyone, display.Room.of_screen()))
+                    raise
+                last = follower.exit
+                shown = after_exit(nodes, last) if last else []
+                words = epitaph(last) if last else ("Waiting for the daemon.", str(error))
+                notice = [plain(" ".join(words).strip())]
+            news = notice, [(node.state, node.holding, node.warnings) for node in shown]
+            if console.is_terminal:
+                lines = _lines(shown, everyone, display.Room.of_screen()) if shown else []
+                show(nodes[0], [*notice, *lines])
+            elif news != told:
+                if shown:
+                    print_once(shown, everyone)
+                if notice:
+                    click.echo(notice[0])
+            elif not notice:
+                show(nodes[0], [])
             told = news
-            time.sleep(overview.poll_seconds(len(nodes)))
+            time.sleep(poll_seconds(len(nodes)))

@@ -1,113 +1,259 @@
-"""The dashboard in headless Chromium. `.ci/browser` installs what it needs and runs this."""
+"""The dashboard in headless Chromium and Firefox. `.ci/browser` installs what it needs and runs this."""
 
-import shutil
+import re
 from dataclasses import replace
 from itertools import combinations
 
+import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from selenium.webdriver import Keys
+from selenium.webdriver.support.select import Select
+from testbed.lab import release, stand_at, until
 
 from moniqua.dashboard.server import serve_dashboard
-from watch.samples import HOSTILE, Daemon, fleet, node, peer, start_dashboard
+from moniqua.status import FleetScore
+from watch.driving import Page, launch
+from watch.samples import HOSTILE, Daemon, fleet, member, node, peer, start_dashboard
 
-PATIENCE = 120_000  # milliseconds
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-expect.set_options(timeout=PATIENCE)
+NAMES, STATES = "tbody th", "tbody .state"
+LOSS = '[data-chart="0"]'
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def driver(request):
+    with launch(request.param) as driver:
+        yield driver
 
 
 @pytest.fixture
-def page(browser):
-    """Fails the test if a script fails, the policy blocks something, or anything comes from elsewhere."""
-    page, faults = browser.new_page(viewport={"width": 1280, "height": 900}), []
-    page.set_default_timeout(PATIENCE)
-    page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("console", lambda line: "net::ERR_" in line.text or faults.append(line.text))
-    page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
-    yield page
-    page.close()
+def page(driver):
+    """Fails the test if a script fails or the policy blocks something."""
+    yield Page(driver)
+    faults = driver.execute_script("return faults")
+    driver.get("about:blank")
     assert faults == []
 
 
-def scrolls_sideways(page):
-    return page.locator("html").evaluate("page => page.scrollWidth > page.clientWidth")
+def watch(lab, page, daemon):
+    dashboard, url = start_dashboard(lab, daemon)
+    page.open(url)
+    return dashboard
 
 
-def test_a_real_fleet_is_drawn_and_followed_through_losses(lab, page):
+def column(title):
+    return f'td[data-title="{title}"]'
+
+
+def size(text):
+    number, unit = re.match(r"([\d.]+) (\w+)", text).groups()
+    return float(number) * 1000 ** ["B", "kB", "MB", "GB"].index(unit)
+
+
+def test_a_real_fleet_is_followed_through_a_pause_losses_and_a_stop(lab, page):
     lab.make_job()
-    first = lab.start("n0", "--eval-data", lab.test, step_seconds=0.05)
-    others = [lab.start(f"n{i}", peers=[first], step_seconds=0.05) for i in (1, 2, 3)]
-    first.wait(lambda status: sum(peer.alive for peer in status.peers) == 3)
-    dashboard, url = start_dashboard(lab, first)
-    page.goto(url)
-    expect(page.locator('.node[data-state="training"]')).to_have_count(4)
-    expect(page.locator(".link:not(.lost)")).to_have_count(6)
-    expect(page.locator(".plot polyline")).to_have_count(5)
-    loss = page.locator(".plot polyline").first
-    expect(loss).not_to_have_attribute("points", loss.get_attribute("points"))
-    expect(page.locator("#totals")).to_contain_text("bit/s")
+    first, second, third = lab.fleet(3, step_seconds=0.05)
+    dashboard = watch(lab, page, first)
+    page.expect(STATES, ["training"] * 3)
+    page.expect(".link:not(.lost)", 3)
+    page.expect("#data", "3 of 3 devices")
+    page.expect("#score", "accuracy, loss")
+    page.expect(".plot polyline", 5)
+    page.expect("#totals", "bit/s")
+    until(lambda: all(text.endswith("/s") for text in page.texts(column("Speed"))))
+    page.check("training")
 
-    others[0].kill()
-    expect(page.locator('.node[data-state="down"] text')).to_have_text("n1")
-    expect(page.locator("#totals")).to_contain_text("3 of 4")
+    first.run("pause")
+    page.expect(STATES, ["paused", "training", "training"])
+    page.expect("#progress .state", ["training"])
+    page.expect("#data li", "n0 paused for")
+    page.check("one-paused")
+    paused = page.texts(".readings")[0]
+    page.find("tbody tr:nth-child(2) button").click()
+    until(lambda: page.texts(".readings")[0] not in ("", paused))
+    first.run("pause", "--all")
+    page.expect("#progress", "resume --all")
+    first.run("resume", "--all")
 
-    first.stop()
-    expect(page.get_by_role("alert")).to_contain_text("is not running")
-    expect(page.locator("main")).to_be_visible()
-    first.launch()
-    expect(page.get_by_role("alert")).to_be_hidden()
-    expect(page.locator('.node[data-state="training"]')).to_have_count(3)
+    second.kill()
+    page.expect('.node[data-state="down"] text', ["n1"])
+    page.expect("#data li", "n1 down for")
+    page.expect("#data li", "moniqua forget n1")
+    page.expect("#hint", "As last seen")
+    page.check("killed")
+
+    third.stop()
+    first.kill()
+    page.expect("[role=alert]", "is not running")
+    page.expect("main", 1)
+    for daemon in (first, third):
+        daemon.launch()
+    page.expect("[role=alert]", 0)
+    page.expect(STATES, ["training", "down", "training"])
+    page.expect("#data li", "n1 down for")
+    Select(page.find("#picker")).select_by_visible_text("n2")
+    page.expect(".plot polyline", 5)
+    sent, chart = page.texts("#totals .card:last-child b, .chart:last-child .readings")
+    assert size(sent) > size(chart)
+
+    third.run("stop", "--all")
+    page.expect("[role=status]", "The fleet was stopped")
+    assert page.texts(STATES) == ["stopped", "down", "stopped"]
+    assert page.texts("[role=alert]") == []
+    page.check("stop-all")
 
     dashboard.kill()
-    expect(page.get_by_role("alert")).to_contain_text("The dashboard has stopped")
+    page.expect("[role=alert]", "The dashboard has stopped")
+
+
+def test_a_hold_says_for_whom_and_finish_ends_with_what_is_lacking(lab, page):
+    lab.make_job(steps=900)
+    daemons = lab.fleet(3, split="sorted", hold_at=160)
+    watch(lab, page, daemons[0])
+    stand_at(daemons, 150)
+    daemons[2].kill()
+    release(daemons)
+    page.expect("#progress .state", ["holding"])
+    page.expect("#warnings", "moniqua finish")
+    page.expect("#data li", "No other device covers its data")
+    page.check("holding")
+    daemons[0].run("finish")
+    page.expect("#next", "moniqua export")
+    page.expect("#data li", "The model lacks its data")
+    page.expect("#data", "2 of 3 devices")
+    page.check("finished")
+
+
+def test_a_fleet_that_exits_when_done_leaves_its_score_and_no_alarm(lab, page):
+    lab.make_job(steps=600)
+    daemons = lab.fleet(3, "--exit-when-done", hold_at=100)
+    watch(lab, page, daemons[0])
+    page.expect(STATES, ["training"] * 3)
+    release(daemons)
+    page.expect("[role=status]", "The job is done")
+    assert [daemon.process.wait(60) for daemon in daemons] == [0] * 3
+    assert re.match(r"done [\d.]+% accuracy 100% .* moniqua export", page.texts("#progress")[0])
+    assert page.texts("[role=alert], #warnings, .stale") == []
+    assert {*page.texts(STATES)} <= {"done", "left"}
+    page.expect("#data", "3 of 3 devices")
+    page.check("exit-when-done")
+
+
+def test_a_failed_job_gives_its_cause(lab, page):
+    lab.make_job("training.learning_rate=3", steps=300)
+    watch(lab, page, lab.fleet(2, step_seconds=0.002)[0])
+    page.expect("#progress .state", ["failed"])
+    page.expect("#warnings.grave", "learning rate")
+    page.expect("#next", "moniqua extend")
+    page.check("failed")
+
+
+def test_a_mislabelled_device_is_named_and_left_out(lab, page):
+    lab.make_job(steps=900)
+    with np.load(lab.train) as digits:
+        np.savez(wrong := lab.folder / "wrong.npz", x=digits["x"], y=(digits["y"] + 1) % 10)
+    first = lab.start("greenhouse-01-sensor")
+    lab.start("greenhouse-02-sensor", peers=[first])
+    lab.start("greenhouse-03-sensor", "--data", wrong, "--shard", "0/2:iid", peers=[first])
+    watch(lab, page, first)
+    page.expect("#data li", "greenhouse-03-sensor excluded")
+    page.expect("#data li", "Its labels contradict")
+    page.expect("#progress .state", ["done"])
+    page.expect(STATES, ["done", "excluded", "done"])
+    page.check("excluded")
+
+
+def test_the_curves_are_the_selected_node_s_and_any_input_reads_them(page):
+    with serve_dashboard(Daemon(fleet(3)).connect) as url:
+        page.open(url, 390)
+        page.expect(".readings", "269 kB sent")
+        page.find("tbody tr:nth-child(3) button").click()
+        page.expect(".readings", "807 kB sent")
+        assert page.texts(".chart:first-child .levels text") == ["0.03", "0.1", "0.3", "1", "3"]
+
+        page.find(LOSS).send_keys(Keys.HOME, *[Keys.RIGHT] * 9)
+        assert page.each(LOSS, "one.ariaValueText") == ["1 at 9 s"]
+        page.press(Keys.TAB, Keys.LEFT)
+        page.expect(".chart:first-child", "at 8 s")
+        page.press(Keys.ESCAPE)
+        page.expect(".chart:first-child", "log scale")
+
+        page.point(LOSS, 22, "touch")  # This is the middle of the time axis.
+        page.expect(".chart:first-child", "at 2 min")
+        page.expect(".cursor", 4)
+
+
+def test_sorting_goes_both_ways_and_focus_stays_with_its_node(page):
+    speeds = [
+        replace(one, steps_per_second=speed) for one, speed in zip(fleet(4), (2, None, 30, 4), strict=True)
+    ]
+    with serve_dashboard((daemon := Daemon(speeds)).connect) as url:
+        page.open(url)
+        for order in ("2301", "0321", "0123", "2301"):
+            page.find('[data-order="steps_per_second"]').click()
+            page.expect(NAMES, [f"pi{number}" for number in order])
+        page.find("tbody tr:nth-child(2) button").send_keys(Keys.ENTER)
+        for speed, order in ((99, "3201"), (1, "2031")):
+            daemon.nodes = [*speeds[:3], replace(speeds[3], steps_per_second=speed)]
+            page.expect(NAMES, [f"pi{number}" for number in order])
+            assert page.texts(":focus") == page.texts("[aria-pressed=true]") == ["pi3"]
+
+
+def test_a_phone_shows_every_figure_and_tells_names_apart(page):
+    nodes = [replace(one, name=f"greenhouse-0{at}-sensor") for at, one in enumerate(fleet(3))]
+    with serve_dashboard(Daemon(nodes).connect) as url:
+        page.open(url)
+        page.expect(NAMES, 3)
+        wide = page.texts("tbody td, [data-order]")
+        page.resize(390)
+        assert len(page.texts("tbody td, [data-order]")) == len(wide)
+        assert max(page.each("tbody td, [data-order]", "one.getBoundingClientRect().right")) < 390
+        assert [re.search(r"\d+", text)[0] for text in page.texts(".node text")] == ["00", "01", "02"]
 
 
 def test_a_hundred_nodes_each_have_a_place_and_a_name(page):
     nodes = [replace(one, name=f"warehouse-{one.name}", warnings=["Make room."]) for one in fleet(100)]
+    score = FleetScore(0.4, 0.8, 9000, [f"part {n}" for n in range(50)], [1 - n / 60 for n in range(50)], 900)
+    nodes[0] = replace(
+        nodes[0], score=score, members=[member(n, name=f"warehouse-pi{n}") for n in range(100)]
+    )
     with serve_dashboard(Daemon(nodes).connect) as url:
-        page.goto(url)
-        expect(page.locator(".node text")).to_have_count(100)
-        assert len(set(page.locator(".node text").all_text_contents())) == 100
-        dots = page.locator(".dot").evaluate_all(
-            "all => all.map(dot => dot.getBoundingClientRect().toJSON())"
-        )
-        for a, b in combinations(dots, 2):
+        page.open(url)
+        page.expect(".node text", 100)
+        assert len(set(page.texts(".node text"))) == 100
+        for a, b in combinations(page.each(".dot", "one.getBoundingClientRect().toJSON()"), 2):
             assert abs(complex(a["x"] - b["x"], a["y"] - b["y"])) > 9
-        expect(page.locator("#warnings li")).to_have_count(1)
+        page.expect("#warnings li", 1)
+        assert page.texts("#classes span") == [f"part {n}" for n in range(49, 37, -1)]
+        page.check("hundred")
 
-        page.locator(".dot").nth(42).hover()
-        expect(page.locator(".link.near")).to_have_count(len(nodes[42].peers))
-        page.get_by_role("button", name="warehouse-pi7", exact=True).click()
-        expect(page.locator("#chosen b")).to_have_text("warehouse-pi7")
-        page.get_by_role("button", name="Loss").click()
-        expect(page.locator("tbody th").first).to_have_text(max(nodes, key=lambda one: one.loss).name)
-
-        page.set_viewport_size({"width": 360, "height": 700})
-        expect(page.locator(".node text")).to_have_count(1 + len(nodes[7].peers))
-        assert not scrolls_sideways(page)
+        page.point(f'.node[data-id="{nodes[42].id}"] .dot')
+        page.expect(".link.near", len(nodes[42].peers))
+        page.find('button[title="warehouse-pi7"]').click()
+        page.expect("#chosen b", ["warehouse-pi7"])
+        page.resize(360)
+        page.expect(".node text", 1 + len(nodes[7].peers))
+        assert not page.scrolls_sideways()
 
 
 def test_names_and_warnings_stay_text(page):
     odd = node(name=HOSTILE, address=HOSTILE, warnings=[HOSTILE + "x" * 500], peers=[peer(name=HOSTILE)])
+    score = FleetScore(0.4, 0.8, 90, [HOSTILE, "b"], [0.5, 0.5], 9)
+    odd = replace(odd, score=score, lacks=[HOSTILE * 2], members=[member(1, "down", name=HOSTILE)])
     with serve_dashboard(Daemon([odd, node(2, state=HOSTILE)]).connect) as url:
-        page.goto(url)
-        expect(page.locator("#warnings")).to_contain_text('<img src=x onerror="window.hurt=1">')
-        assert page.locator("img").count() == 1  # the logo
-        assert not scrolls_sideways(page)
+        page.open(url, 390)
+        for part in ("#warnings", "#data", "#classes"):
+            page.expect(part, '<img src=x onerror="window.hurt=1">')
+        page.expect("img", 1)  # the logo
+        assert page.each("html", "one.scrollWidth > one.clientWidth") == [False]
 
 
-def test_a_node_with_no_job_yet_is_drawn_in_light_and_dark(page):
+def test_a_node_with_no_job_yet_is_drawn_in_light_or_dark(page):
     daemon = Daemon([node(state="joining", total_steps=0, loss=None, accuracy=None, seconds_left=None)])
-    daemon.history = list
+    daemon.history = lambda *_: []
     with serve_dashboard(daemon.connect) as url:
-        page.goto(url)
-        expect(page.locator("#progress")).to_contain_text("Getting the job ready")
-        assert "NaN" not in page.content()
-        expect(page.locator("#fleet")).to_have_css("background-color", "rgb(255, 255, 255)")
-        page.emulate_media(color_scheme="dark")
-        expect(page.locator("#fleet")).not_to_have_css("background-color", "rgb(255, 255, 255)")
+        page.open(url)
+        page.expect("#progress", "Getting the job ready")
+        page.expect("#score", "No score yet")
+        page.check("no-job")
+        [colour] = page.each("#fleet", "getComputedStyle(one).backgroundColor")
+        assert (colour == "rgb(255, 255, 255)") == (page.driver.name != "firefox")

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import replace
 from http.client import HTTPConnection
@@ -10,7 +11,7 @@ from random import Random
 from testbed.lab import MONIQUA, until
 
 from moniqua.errors import NotRunningError
-from moniqua.status import HistoryRow, NodeStatus, PeerStatus
+from moniqua.status import HistoryRow, MemberStatus, NodeStatus, PeerStatus
 
 HOSTILE = '<img src=x onerror="window.hurt=1">"\\\n\x1b[2J'
 
@@ -27,8 +28,16 @@ def node(number=0, **changes):
     plain = NodeStatus(
         f"{number + 1:016x}", f"pi{number}", f"192.168.1.{number}:7450", "training", "cpu", 2500, 10_000,
         20_000, 15_000, 0.4321, 0.875, 2468, 11_200_000, 10_800_000, 900_000_000, 754.0, None, [], [],
+        lifetime_bytes_sent=11_200_000, lifetime_bytes_received=10_800_000,
     )  # fmt: skip
     return replace(plain, **changes)
+
+
+def member(number, state="present", **changes):
+    absent = None if state == "present" else 300.0
+    return replace(
+        MemberStatus(f"{number + 1:016x}", f"pi{number}", state, 15_000, absent, False, None), **changes
+    )
 
 
 def fleet(size):
@@ -49,10 +58,10 @@ def fleet(size):
     ]
 
 
-def past(rows):
+def past(rows, rate=900):
     return [
         HistoryRow(
-            1.8e9 + i, i, "training", i, 4 * i, 2 / (1 + i / 9), 0.9 - 0.8 / (1 + i), 0.05, 900 * i, 800 * i
+            1.8e9 + i, i, "training", i, 4 * i, 2 / (1 + i / 9), 0.9 - 0.8 / (1 + i), 0.05, rate * i, 800 * i
         )
         for i in range(rows)
     ]
@@ -73,7 +82,7 @@ class Daemon(nullcontext):
 
     def __init__(self, nodes):
         super().__init__(self)
-        self.nodes, self.calls = nodes, 0
+        self.nodes, self.calls, self.rows, self.exit = nodes, 0, 300, Future()
 
     def connect(self):
         return self
@@ -84,12 +93,17 @@ class Daemon(nullcontext):
             raise NotRunningError("It is not running. Run `moniqua start`.")
         return self.nodes
 
-    def history(self):
-        return past(300)
+    def history(self, node=None, since=0):
+        """Each node has sent at a rate of its own."""
+        return past(self.rows, 900 * int(node or "1", 16))[int(since) :]
+
+    def await_exit(self):
+        return self.exit
 
 
 def start_dashboard(lab, daemon):
     """The real command. Returns its process and the page's address."""
+    daemon.status()
     command = [*MONIQUA, "dashboard", "--port", 0, "--state", daemon.state]
     process = lab.spawn(command, stdout=subprocess.PIPE, text=True)
     return process, process.stdout.readline().split()[-1]

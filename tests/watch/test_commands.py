@@ -33,14 +33,18 @@ def test_watchers_outlast_a_restart_and_the_curves_carry_on(lab, cli):
         return json.loads(get(urlsplit(url).port, "/fleet.json")[1])
 
     assert daemon.stop() == 0
-    read_until(watch, "is not running")
-    until(lambda: "is not running" in (feed()["error"] or ""))
+    read_until(watch, "a was stopped at step")
+    assert until(lambda: feed()["trouble"])["reason"] == "stopped"  # No page was open as it exited.
     daemon.launch()  # on another port
     read_until(watch, "a at ")
-    history = until(lambda: not (document := feed())["error"] and document)["fleet"]["history"]
+    until(lambda: (document := feed())["trouble"] is None and document["fleet"]["job"]["total_steps"])
+    history = json.loads(get(urlsplit(url).port, f"/history/{before.id}.json")[1])["rows"]
     sent = [row["bytes_sent"] for row in history]
     assert sent == sorted(sent)
     assert sent[-1] >= before.bytes_sent > 0
+    daemon.kill()
+    read_until(watch, "Waiting for the daemon")
+    assert until(lambda: feed()["trouble"])["reason"] == "lost"
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as in a shell's background job
         for process in (watch, dashboard):
             process.send_signal(signal.SIGINT)

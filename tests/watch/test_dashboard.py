@@ -1,13 +1,15 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from itertools import count
 from urllib.parse import urlsplit
 
 import pytest
 
 from moniqua.dashboard.feed import Feed
 from moniqua.dashboard.server import serve_dashboard
-from watch.samples import Daemon, fleet, get, node
+from watch.samples import Daemon, fleet, get, member, node
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +48,7 @@ def test_nothing_else_can_be_read_or_changed(port):
 
 
 def test_names_cannot_turn_the_text_around(port):
-    assert json.loads(get(port, "/fleet.json")[1])["fleet"]["nodes"][0]["name"] == r"a\u202eb"
+    assert json.loads(get(port, "/fleet.json")[1])["fleet"]["devices"][0]["name"] == r"a\u202eb"
 
 
 @pytest.mark.parametrize(("size", "seconds"), [(4, 2), (100, 10)])
@@ -65,5 +67,30 @@ def test_the_last_sight_of_the_fleet_outlasts_the_daemon():
     feed, seen = Feed(daemon.connect, lambda: next(clock)), []
     for daemon.nodes in (fleet(3), [], fleet(2)):
         document = json.loads(feed.document())
-        seen.append((bool(document["error"]), len(document["fleet"]["nodes"])))
+        seen.append((bool(document["trouble"]), len(document["fleet"]["devices"])))
     assert seen == [(False, 3), (True, 3), (False, 2)]
+
+
+def test_a_history_is_fetched_once_a_poll_and_then_only_its_new_rows():
+    daemon, clock, asked = Daemon(fleet(3)), count(0, 10), []
+    whole, other = daemon.history, daemon.nodes[2].id
+    daemon.history = lambda node, since=0: asked.append(since) or whole(node, since) or whole(node)[-1:]
+    feed = Feed(daemon.connect, lambda: next(clock))
+    for daemon.rows in (300, 310, 5):  # At the last, the node has lost its history.
+        feed.document()
+        for _ in range(2):
+            assert json.loads(feed.history(other))["rows"] == [*map(asdict, whole(other))]
+    assert asked == [0, 298, 308, 0]
+    assert json.loads(feed.history("f" * 16)) == {"rows": []}
+
+
+def test_a_node_that_goes_down_keeps_its_bytes_and_its_curves():
+    daemon, clock = Daemon(fleet(2)), count(0, 10)
+    feed, other = Feed(daemon.connect, lambda: next(clock)), daemon.nodes[1]
+    feed.document()
+    before = feed.history(other.id)
+    daemon.nodes, daemon.rows = [node(members=[member(0), member(1, "down")])], 0
+    for _ in range(2):
+        down = json.loads(feed.document())["fleet"]["devices"][1]
+    assert (down["state"], down["last"]["lifetime_bytes_sent"]) == ("down", other.lifetime_bytes_sent)
+    assert feed.history(other.id) == before

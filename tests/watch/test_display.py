@@ -4,8 +4,9 @@ import pytest
 from rich.cells import cell_len
 
 from moniqua.api.overview import absent
+from moniqua.status import FleetScore
 from moniqua_cli.display import Room, fleet_lines, node_lines, summary
-from watch.samples import HOSTILE, fleet, node, peer
+from watch.samples import HOSTILE, fleet, member, node, peer
 
 ADVICE = "Holding: no other node with data is in reach. Bring one back, or name one to `moniqua join`."
 
@@ -48,6 +49,38 @@ def test_a_hundred_nodes_on_a_short_screen_show_what_is_amiss():
     assert lines[-4].startswith("and 87 more")
     assert lines[-2].startswith("Warning from pi0, pi1, pi2 and 97 more: Holding")
     assert sum("192.168" in line for line in fleet_lines(nodes, Room())) == 102
+
+
+def test_a_member_that_no_link_remembers_is_listed_with_since_when_and_what_to_do():
+    members = [member(0), member(1, "down", needed=True), member(2, "forgotten")]
+    lines = fleet_lines([node(members=members, holding=True, steps_per_second=41.7)], Room())
+    assert lines[0].endswith("holding, step 10,000 of 20,000")
+    assert lines[2] == "Data: from 1 of 2 devices, which hold 50% of the samples."
+    assert lines[3].startswith("Missing: pi1, down for 5 min. No other device covers its data")
+    assert lines[3].endswith("Start it again, or run `moniqua forget pi1`.")
+    assert [line.split()[:5] for line in lines[5:]] == [
+        ["NODE", "ADDRESS", "STATE", "STEPS", "SPEED"],
+        ["pi0", "192.168.1.0:7450", "training", "2,500", "42/s"],
+        ["pi1", "-", "down", "-", "-"],
+    ]
+
+
+def test_the_job_goes_on_while_this_node_is_paused():
+    paused = node(state="paused", seconds_left=None, peers=[peer(1)])
+    assert summary(paused) == "training, step 10,000 of 20,000 (this node: paused)"
+    assert summary(replace(paused, peers=[peer(1, state="paused")])) == "paused, step 10,000 of 20,000"
+
+
+def test_done_comes_with_its_score_and_the_next_step():
+    done = node(state="done", seconds_left=None, score=FleetScore(0.3, 0.912, 500, [], [], 10_000))
+    lines = node_lines(done, Room())
+    assert lines[1].endswith("done, step 10,000 of 20,000, accuracy 91.2%")
+    assert lines[-1].startswith("Next: `moniqua export")
+
+
+def test_names_that_differ_in_the_middle_stay_apart_on_a_narrow_screen():
+    nodes = [node(n, name=f"greenhouse-0{n}-sensor") for n in (1, 2)]
+    assert [line.split()[0] for line in fleet_lines(nodes, Room(50))[-2:]] == ["gree~01~nsor", "gree~02~nsor"]
 
 
 def test_a_device_that_came_back_with_a_new_id_is_not_missed():

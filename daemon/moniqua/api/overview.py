@@ -1,20 +1,80 @@
-"""Summaries of a fleet's statuses, and polling for them."""
+"""What a fleet's statuses add up to. `status` and the dashboard both show this."""
 
 import re
-from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from moniqua._util.text import some_of
-from moniqua.api.client import Client
-from moniqua.errors import MoniquaError
-from moniqua.status import NodeStatus, PeerStatus
+from moniqua.errors import Code
+from moniqua.status import MemberStatus, NodeStatus, PeerStatus
 
-T = TypeVar("T")
+ENDED = ("done", "failed")
+AMISS = ("down", "silent", "failed", "excluded")
+# The job is in the first of these states that any node is in. Only a watcher calls a node stopped.
+_JOB_STATES = ("training", "settling", "done", "paused", "joining", "failed", "stopped")
+_REMEDIES = {
+    "down": "Start it again",
+    "silent": "Check that it is not frozen or overloaded",
+    "paused": "Run `moniqua resume` on it",
+    "failed": "Mend what its warning names and restart it",
+}
+_STANDINGS = {
+    "needed": "No other device covers its data, so the job cannot end without it. {remedy}, or run {forget}.",
+    "covered": "The others cover its data. {remedy} or, if it has gone for good, run {forget}.",
+    "lacking": "The model lacks its data. Training reopens if it comes back.",
+    "excluded": "Its labels contradict the other devices'. Mend them, and restart it.",
+    "forgotten": "The fleet no longer counts on it. It rejoins if it comes back.",
+}
 
 
-def by_name(node: NodeStatus | PeerStatus) -> list[str]:
+@dataclass(frozen=True)
+class Device:
+    """One node or member, whether or not it has answered."""
+
+    id: str
+    name: str
+    address: str
+    state: (
+        str  # a node's, or down, silent, excluded or forgotten. One that went after the job ended has left.
+    )
+    node: NodeStatus | None
+    member: MemberStatus | None
+    data: str | None  # its standing in the model: in, or a key of _STANDINGS. It is None without data.
+    advice: str  # what that means and what to do, unless its data is in
+
+
+def by_name(node: NodeStatus | PeerStatus | Device) -> list[str]:
     """A key that sorts pi2 before pi10."""
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), text) for text in (node.name, node.address)]
+
+
+def job_has_failed(node: NodeStatus) -> bool:
+    """A node may also fail by itself, while the job goes on."""
+    return node.state == "failed" and bool({Code.NOT_LEARNED, Code.CONTRADICTION} & {*node.warning_codes})
+
+
+def job_state(nodes: Sequence[NodeStatus]) -> str:
+    """The node that was asked comes first. It may be paused, joining or failed while the job goes on."""
+    first = nodes[0]
+    if job_has_failed(first) or first.state == "done":
+        return first.state
+    if any(node.holding for node in nodes):
+        return "holding"
+    states = {peer.id: peer.state for peer in first.peers if peer.alive} | {n.id: n.state for n in nodes}
+    if first.state in ("training", "settling") or (first.state == "stopped" and len(nodes) == 1):
+        return first.state
+    return next((state for state in _JOB_STATES if state in states.values()), first.state)
+
+
+def next_step(nodes: Sequence[NodeStatus]) -> str:
+    """What the user can do about a job that is at rest. Commands are in backquotes."""
+    if job_has_failed(nodes[0]):
+        return "`moniqua export` still gives the best model, and `moniqua extend --steps N` tries again."
+    return {
+        "done": "`moniqua export -o trained.onnx` writes the model. `moniqua extend --steps N` trains on.",
+        "paused": "`moniqua resume --all` carries on.",
+    }.get(job_state(nodes), "")
 
 
 def absent(nodes: Sequence[NodeStatus]) -> list[PeerStatus]:
@@ -27,28 +87,64 @@ def absent(nodes: Sequence[NodeStatus]) -> list[PeerStatus]:
     return sorted(found.values(), key=by_name)
 
 
-def grouped_warnings(nodes: Sequence[NodeStatus]) -> list[tuple[str, str]]:
-    """Pairs of node names and a warning, with each distinct warning listed once."""
+def devices(nodes: Sequence[NodeStatus]) -> list[Device]:
+    """The node that was asked, and then the others by name. No link remembers a member that is long gone."""
+    first, job = nodes[0], job_state(nodes)
+    ended = job == "done" or job_has_failed(first)
+    answered, members = {node.id: node for node in nodes}, {member.id: member for member in first.members}
+    peers = {peer.id: peer for peer in absent(nodes)}
+    known: dict[str, NodeStatus | PeerStatus | MemberStatus] = {**members, **peers, **answered}
+    namesakes, found = Counter(one.name for one in known.values()), []
+    for key, one in known.items():
+        node, member, peer = answered.get(key), members.get(key), peers.get(key)
+        data = _standing(member, first, ended) if member else None
+        if member and member.state in ("excluded", "forgotten", "silent"):
+            state = member.state
+        elif node:
+            state = node.state
+        elif ended and data in ("in", None):
+            state = "left"
+        elif peer.alive if peer else member and member.state != "down":
+            state = "stopped" if first.state == "stopped" else "silent"
+        else:
+            state = "down"
+        # The id stands in for a name that a shell would misread, or that two devices share.
+        word = one.name if re.fullmatch(r"\w[\w.-]{0,62}", one.name) and namesakes[one.name] == 1 else key
+        remedy = _REMEDIES.get(member.state if member else "", "")
+        advice = _STANDINGS.get(data or "", "").format(remedy=remedy, forget=f"`moniqua forget {word}`")
+        advice = "The others covered its data." if ended and data == "covered" else advice
+        address = "" if isinstance(one, MemberStatus) else one.address
+        found.append(Device(key, one.name, address, state, node, member, data, advice))
+    return sorted(found, key=lambda device: (device.id != first.id, by_name(device)))
+
+
+def _standing(member: MemberStatus, first: NodeStatus, ended: bool) -> str:
+    if member.state == "excluded":
+        return "excluded"
+    if member.state != "present" and member.name in first.lacks:
+        return "lacking"
+    if member.state == "forgotten":
+        return "forgotten"
+    # After the end, a device that has scored the model took part in it, wherever it is now.
+    if member.state == "present" or (ended and (member.score or not first.score)):
+        return "in"
+    return "needed" if member.needed and not ended else "covered"
+
+
+def coverage(fleet: Sequence[Device]) -> tuple[int, int, float | None]:
+    """How many devices' data is in the model, of how many, and their share of all samples."""
+    members = [(device.data, device.member.samples) for device in fleet if device.member]
+    counted = [samples for data, samples in members if data != "forgotten"]
+    inside = [samples for data, samples in members if data == "in"]
+    return len(inside), len(counted), sum(inside) / sum(counted) if sum(counted) else None
+
+
+def grouped_warnings(nodes: Sequence[NodeStatus], but: Collection[str] = ()) -> list[tuple[str, str]]:
+    """Pairs of node names and a warning, with each distinct warning listed once, `but` for some codes."""
     sources: dict[str, list[str]] = {}
     for node in nodes:
+        codes = dict(zip(node.warnings, node.warning_codes, strict=False))
         for warning in node.warnings:
-            sources.setdefault(warning, []).append(node.name)
+            if codes.get(warning) not in but:
+                sources.setdefault(warning, []).append(node.name)
     return [(some_of(names), warning) for warning, names in sources.items()]
-
-
-def poll_seconds(nodes: int) -> float:
-    """The time between polls. A node's answer is about 700 bytes, so polling costs about 60 kbit/s."""
-    return max(1.0, nodes / 10)
-
-
-def follow(
-    connect: Callable[[], Client], ask: Callable[[Client], T]
-) -> Generator[T | MoniquaError, None, None]:
-    """Yield a fresh answer or an error each time. It reconnects, even to a daemon on a new port."""
-    while True:
-        try:
-            with connect() as client:
-                while True:
-                    yield ask(client)
-        except MoniquaError as error:
-            yield error

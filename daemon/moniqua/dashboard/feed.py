@@ -1,31 +1,24 @@
-"""The document that the page draws. The fleet is asked only while someone looks, and once for all tabs."""
+"""The documents that the page draws. The fleet is asked only while someone looks, and once for all tabs."""
 
 import json
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from math import inf
 from typing import Any
 
 from moniqua._util.text import plain
-from moniqua.api import overview
 from moniqua.api.client import Client
+from moniqua.api.following import Follower, after_exit, epitaph, poll_seconds
+from moniqua.dashboard.document import describe
 from moniqua.errors import MoniquaError
-from moniqua.status import FORMAT
+from moniqua.status import Exit, HistoryRow, NodeStatus
 
+FORMAT = 2  # A page that was loaded with another asks to be reloaded.
 _SHORTEST = 2.0  # seconds between calls
-
-
-def _ask(client: Client) -> dict[str, Any]:
-    nodes = client.fleet()
-    return {
-        "taken": time.monotonic(),
-        "nodes": [asdict(node) for node in (nodes[0], *sorted(nodes[1:], key=overview.by_name))],
-        "absent": [asdict(peer) for peer in overview.absent(nodes)],
-        "warnings": [{"who": who, "text": text} for who, text in overview.grouped_warnings(nodes)],
-        "history": [asdict(row) for row in client.history()],
-    }
+_MOST_ROWS = 800  # A history that has grown past this is fetched afresh, and so thinned.
 
 
 def _plainly(value: Any) -> Any:
@@ -37,26 +30,78 @@ def _plainly(value: Any) -> Any:
     return plain(value) if isinstance(value, str) else value
 
 
+def _encoded(values: dict[str, Any]) -> bytes:
+    return json.dumps(_plainly(values)).encode()
+
+
+def _extended(rows: list[HistoryRow], client: Client, node: str | None) -> list[HistoryRow]:
+    """Only the new rows are fetched, since another node's cross the fleet's links."""
+    if 1 < len(rows) <= _MOST_ROWS:
+        since = rows[-2].seconds  # The last row was the present, and the node has not kept it.
+        news = client.history(node, since)
+        if news and news[0].seconds >= since:  # Otherwise the node has lost its history.
+            return [*(row for row in rows if row.seconds < since), *news]
+    return client.history(node)
+
+
 class Feed:
+    """Owns what was last seen of the fleet, which is still shown once the daemon has gone."""
+
     def __init__(self, connect: Callable[[], Client], clock: Callable[[], float] = time.monotonic) -> None:
-        self._answers, self._clock = overview.follow(connect, _ask), clock
-        self._lock = threading.Lock()
-        self._fleet: dict[str, Any] | None = None  # the last answer, which is still shown after an error
+        self._follower, self._clock, self._lock = Follower(connect), clock, threading.Lock()
+        self._nodes: list[NodeStatus] = []
+        self._earlier: dict[str, NodeStatus] = {}
+        self._histories: dict[str, list[HistoryRow]] = {}
+        self._unfetched: set[str] = set()  # These answered the last poll, and may have new rows.
+        self._fleet: dict[str, Any] | None = None
+        self._exit: Exit | None = None
         self._document, self._due = b"", -inf
 
     def document(self) -> bytes:
         with self._lock:
             if self._clock() >= self._due:
-                answer, error, wait = next(self._answers), None, _SHORTEST
-                if isinstance(answer, MoniquaError):
-                    error = str(answer)
-                else:
-                    self._fleet, wait = answer, max(wait, overview.poll_seconds(len(answer["nodes"])))
-                values = {"format": FORMAT, "error": error, "every": wait, "fleet": self._fleet}
-                self._document, self._due = json.dumps(_plainly(values)).encode(), self._clock() + wait
+                trouble = self._poll()
+                wait = max(_SHORTEST, poll_seconds(len(self._nodes)))
+                values = {"format": FORMAT, "trouble": trouble, "every": wait, "fleet": self._fleet}
+                self._document, self._due = _encoded(values), self._clock() + wait
             return self._document
+
+    def history(self, node: str) -> bytes:
+        """A node that does not answer keeps the rows that were fetched before."""
+        with self._lock:
+            rows = self._histories.get(node, [])
+            if node in self._unfetched:
+                self._unfetched.remove(node)
+                other = None if node == self._nodes[0].id else node
+                with suppress(MoniquaError):
+                    rows = self._follower.ask(lambda client: _extended(rows, client, other))
+                    self._histories[node] = rows
+            return _encoded({"rows": [*map(asdict, rows)]})
 
     def close(self) -> None:
         with self._lock:
-            self._due = inf
-            self._answers.close()
+            self._due, self._unfetched = inf, set()
+            self._follower.close()
+
+    def _poll(self) -> dict[str, str] | None:
+        """Returns why the daemon does not answer, if it does not."""
+        try:
+            self._take(self._follower.ask(lambda client: client.fleet()))
+        except MoniquaError as error:
+            self._unfetched = set()
+            if not (last := self._follower.exit):
+                return {"reason": "lost", "title": "The daemon has gone away.", "text": str(error)}
+            if last is not self._exit:
+                self._take(after_exit(self._nodes, last))
+                self._exit, self._histories[last.node.id] = last, last.history
+            title, text = epitaph(last)
+            return {"reason": last.reason, "title": title, "text": text}
+        self._unfetched = {node.id for node in self._nodes}
+        return None
+
+    def _take(self, nodes: list[NodeStatus]) -> None:
+        self._nodes, earlier = nodes, self._earlier | {node.id: node for node in nodes}
+        self._fleet = describe(nodes, earlier) | {"taken": time.time()}
+        listed = {device["id"] for device in self._fleet["devices"]}
+        self._earlier = {node: earlier[node] for node in listed & earlier.keys()}
+        self._histories = {node: self._histories[node] for node in listed & self._histories.keys()}

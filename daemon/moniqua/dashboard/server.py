@@ -39,6 +39,8 @@ def serve_dashboard(connect: Callable[[], Client], port: int = 0) -> Iterator[st
             return Reply(b"Open the dashboard at 127.0.0.1 or localhost.\n", HTTPStatus.FORBIDDEN)
         if path == "/fleet.json":
             return Reply(feed.document(), kind="application/json", headers=_HEADERS)
+        if asked := re.fullmatch(r"/history/([0-9a-f]{16})\.json", path):
+            return Reply(feed.history(asked[1]), kind="application/json", headers=_HEADERS)
         return files.get(path, Reply(b"There is only one page, at /.\n", HTTPStatus.NOT_FOUND))
 
     with closing(feed), serving("127.0.0.1", port, answer, "--port") as bound:

@@ -6,6 +6,8 @@ const digits = (value) => String(Number(value.toPrecision(3)));
 export const count = known((value) => value.toLocaleString("en"));
 export const figure = known((value) => (value && Math.abs(value) < 0.001 ? value.toExponential(1) : digits(value)));
 export const percent = known((value) => `${Number((100 * value).toFixed(1))}%`);
+export const share = known((value) => (value < 0.01 ? `${Number((100 * value).toPrecision(2))}%` : percent(value)));
+export const speed = known((value) => `${value < 100 ? digits(value) : count(Math.round(value))}/s`);
 
 function scaled(value, units) {
   const power = Math.min(Math.floor(Math.log10(Math.max(Number(digits(value)), 1)) / 3), units.length - 1);
@@ -27,10 +29,14 @@ export const duration = known((value) => {
   return `${Math.floor(seconds / size)} ${unit}${rest ? ` ${rest} ${smaller}` : ""}`;
 });
 
-// In the middle, since a fleet's names tend to differ at the end.
-export function shorten(name, length) {
-  const letters = [...name];
-  if (letters.length <= length) return name;
-  const end = Math.floor(length / 2);
-  return `${letters.slice(0, length - end - 1).join("")}…${letters.slice(-end).join("")}`;
+// The time of day, and the date too unless that is today.
+export function moment(unix) {
+  const then = new Date(1000 * unix);
+  const day = then.toDateString() === new Date().toDateString() ? {} : { month: "short", day: "numeric" };
+  return then.toLocaleString("en-GB", { ...day, hour: "2-digit", minute: "2-digit" });
 }
+
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+// The longest of a node's labels that fits. They differ wherever the names do.
+export const label = (node, letters) => node.labels[Object.keys(node.labels).findLast((width) => width <= letters)];

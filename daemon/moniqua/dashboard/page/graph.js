@@ -1,7 +1,7 @@
 // The fleet on a circle, with its links as chords. Unlike a force layout it keeps still, and no name is covered.
 
 import { svg } from "./dom.js";
-import { shorten } from "./format.js";
+import * as format from "./format.js";
 
 const FEW = 12; // up to this many nodes, names are horizontal and links are straight
 const LINE = 11; // pixels that a name takes along the circle
@@ -9,9 +9,9 @@ const LETTER = 7.2; // pixels, in a wide font
 
 // One link for each pair of nodes, though both ends report it.
 function linksOf(nodes) {
-  const shown = new Set(nodes.map((node) => node.id));
+  const shown = new Set(nodes.filter((node) => !["left", "forgotten"].includes(node.state)).map((node) => node.id));
   const links = new Map();
-  for (const node of nodes) {
+  for (const node of nodes.filter((node) => shown.has(node.id))) {
     for (const peer of node.peers.filter((peer) => shown.has(peer.id))) {
       const ends = [node.id, peer.id].sort();
       if (!links.get(String(ends))?.alive) {
@@ -53,8 +53,8 @@ export function graph(all, width, chosen) {
   const height = Math.min(width, few ? 400 : 600);
   // Names are shortened before the circle gets too small to hold them all.
   const spare = (height / 2 - 16 - (LINE * nodes.length) / (2 * Math.PI)) / LETTER;
-  const letters = Math.max(Math.min(Math.floor(spare), width < 480 ? 8 : 14), 6);
-  const names = nodes.map((node) => shorten(node.name, letters));
+  const letters = Math.max(Math.min(Math.floor(spare), width < 300 ? 8 : width < 440 ? 11 : 14), 6);
+  const names = nodes.map((node) => format.label(node, letters));
   const margin = (few ? 24 : 16) + (few ? 1.1 : 1) * LETTER * Math.max(...names.map((name) => name.length));
   const radius = nodes.length > 1 ? Math.min(width / 2 - margin, height / 2 - (few ? 44 : margin)) : 0;
   const spacing = radius ? (2 * Math.PI * radius) / nodes.length : Infinity;
@@ -80,7 +80,7 @@ export function graph(all, width, chosen) {
   const dots = nodes.map((node, at) =>
     svg("g", { class: `node${near.has(node.id) ? " near" : ""}`, "data-id": node.id, "data-state": node.state, transform: `translate(${place(node.id)})` },
       svg("title", {}, `${node.name}: ${node.state}`),
-      svg("circle", { class: node.warnings.length ? "dot warned" : "dot", r: size }),
+      svg("circle", { class: "dot", r: size }),
       named(node) && label(names[at], angles.get(node.id), size + 6, few)));
   return svg("svg", {
     width, height, viewBox: `${-width / 2} ${-height / 2} ${width} ${height}`,

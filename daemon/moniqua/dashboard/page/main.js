@@ -1,100 +1,110 @@
-// Asks for the fleet while the page is in view, and draws it.
+// Asks for the fleet while the page is in view, draws it, and follows what the user does.
 
-import { charts } from "./charts.js";
-import { fill, html } from "./dom.js";
-import { duration, shorten } from "./format.js";
+import { charts, momentAfter, momentAt } from "./charts.js";
+import { fill, html, withCode } from "./dom.js";
+import { duration, label, moment } from "./format.js";
 import { graph } from "./graph.js";
+import * as lead from "./lead.js";
+import { flatten } from "./nodes.js";
 import * as panels from "./panels.js";
+import { nextOrder, table } from "./table.js";
 
-const FORMAT = 1;
+const FORMAT = 2;
 const [PAUSE_MS, PATIENCE_MS] = [1000, 30000];
+// By the id of its element in index.html. Each takes the fleet and the view, and is hidden if it gives nothing.
+const PANELS = {
+  score: lead.score,
+  data: lead.data,
+  progress: lead.progress,
+  warnings: panels.warnings,
+  totals: panels.totals,
+  legend: panels.legend,
+  picker: panels.picker,
+  nodes: table,
+};
 const part = (id) => document.getElementById(id);
+const get = async (path) => (await fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
 
 let fleet = null; // the last that was seen
-let nodes = [];
-const view = { pinned: null, hovered: null, order: null, pointed: null };
-
-// Adds what the page derives to each status, and gives nodes that did not answer the same shape.
-function take(next) {
-  const before = new Map(nodes.map((node) => [node.id, node]));
-  const seconds = fleet && next.taken - fleet.taken;
-  const answered = next.nodes.map((node) => {
-    const sent = node.bytes_sent - before.get(node.id)?.bytes_sent;
-    const gaps = node.peers.map((peer) => peer.gap).filter((gap) => gap != null);
-    return {
-      ...node,
-      rate: sent >= 0 && seconds > 0 ? sent / seconds : null,
-      gap: gaps.length ? Math.max(...gaps) : null,
-      links: node.peers.filter((peer) => peer.alive).length,
-      amiss: node.state === "failed" || node.warnings.length > 0,
-    };
-  });
-  const absent = next.absent.map(({ id, name, address, alive }) =>
-    ({ id, name, address, state: alive ? "silent" : "down", peers: [], warnings: [], absent: true, amiss: true }));
-  // A node that goes down keeps its place on the circle.
-  const others = [...answered.slice(1), ...absent].sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }) || a.id.localeCompare(b.id));
-  [fleet, nodes] = [next, [answered[0], ...others]];
-}
+// `history` is that of the node `charted`, and null while it is on its way. `moment` is where the curves are read.
+const view = { pinned: null, hovered: null, order: null, charted: null, history: null, moment: null };
 
 function drawGraph() {
-  const chosen = nodes.find((node) => node.id === (view.hovered ?? view.pinned));
-  fill(part("graph"), graph(nodes, part("graph").clientWidth, chosen?.id));
-  fill(part("chosen"), panels.chosen(chosen));
+  const chosen = view.hovered ?? view.pinned;
+  fill(part("graph"), graph(fleet.nodes, part("graph").clientWidth, chosen));
+  fill(part("chosen"), panels.chosen(fleet, chosen));
 }
 
 function drawCharts() {
+  const { answered } = fleet.nodes.find((node) => node.id === view.charted);
+  const absence = !view.history ? "Asking…" : view.history.length ? null : "Its history is out of reach.";
   const width = () => part("charts").querySelector(".plot")?.clientWidth;
   // The first pass makes the cards, whose width the curves then take.
-  for (const _ of width() ? [1] : [1, 2]) fill(part("charts"), charts(fleet.history, nodes[0].name, width() ?? 300, view.pointed));
+  for (const _ of width() ? [1] : [1, 2]) fill(part("charts"), charts(view.history ?? [], width() ?? 300, view.moment, absence));
+  fill(part("hint"), !absence && (answered ? "To read one: point, touch or arrow keys" : "As last seen"));
 }
 
 function draw() {
   if (!fleet) return;
   document.querySelector("main").hidden = false;
-  fill(part("progress"), panels.progress(nodes[0]));
-  fill(part("totals"), panels.totals(nodes));
-  part("warnings").hidden = !fleet.warnings.length;
-  fill(part("warnings"), panels.warnings(fleet.warnings));
-  fill(part("legend"), panels.legend(nodes));
-  fill(part("nodes"), panels.table(nodes, view.pinned, view.order));
+  for (const [id, panel] of Object.entries(PANELS)) {
+    const content = panel(fleet, view);
+    part(id).hidden = !content;
+    fill(part(id), content);
+  }
+  part("warnings").classList.toggle("grave", fleet.job.state === "failed");
+  if (part("picker").value !== view.charted) part("picker").value = view.charted;
   drawGraph();
   drawCharts();
 }
 
-// Returns what is wrong, as a headline and what to do.
+// Selects a node, or none, and draws. The curves are then that node's, or else those of the node that was asked.
+async function select(id) {
+  view.pinned = fleet.nodes.some((node) => node.id === id) ? id : null;
+  const charted = view.pinned ?? fleet.nodes[0].id;
+  if (charted !== view.charted) Object.assign(view, { charted, history: null, moment: null });
+  draw();
+  // If the dashboard has stopped, the next poll says so.
+  const rows = await get(`history/${charted}.json`).then(({ rows }) => rows, () => view.history ?? []);
+  if (charted !== view.charted) return;
+  view.history = rows;
+  draw();
+}
+
+// Returns why there is nothing new, if so. The reason is `lost`, or the one that the daemon gave as it exited.
 async function refresh() {
-  let feed;
-  try {
-    feed = await (await fetch("fleet.json", { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
-  } catch {
-    return ["The dashboard has stopped.", "Run `moniqua dashboard` again."];
-  }
-  if (feed.format !== FORMAT) return ["Moniqua has been upgraded.", "Reload this page."];
+  const feed = await get("fleet.json").catch(() => null);
+  if (!feed) return { reason: "lost", title: "The dashboard has stopped.", text: "Run `moniqua dashboard` again." };
+  if (feed.format !== FORMAT) return { reason: "lost", title: "Moniqua has been upgraded.", text: "Reload this page." };
   if (feed.fleet && feed.fleet.taken !== fleet?.taken) {
-    take(feed.fleet);
-    draw();
+    fleet = { ...feed.fleet, every: feed.every, nodes: flatten(feed.fleet, feed.trouble ? null : fleet) };
+    select(view.pinned);
   }
-  if (feed.error) return ["The daemon has gone away.", feed.error];
-  fill(part("source"), "The fleet as ", html("b", {}, shorten(nodes[0].name, 30)), ` sees it, every ${duration(feed.every)}`);
+  return feed.trouble;
+}
+
+// An exit that was asked for is no alarm. The page greys out only if the job may have moved on unseen.
+function tell(trouble) {
+  const lost = trouble?.reason === "lost";
+  const banner = trouble && (lost || trouble.reason === "error" ? "trouble" : "notice");
+  for (const id of ["trouble", "notice"]) {
+    part(id).hidden = id !== banner;
+    fill(part(id), id === banner && [html("b", {}, trouble.title), " ", withCode(trouble.text)]);
+  }
+  document.body.classList.toggle("stale", lost || Boolean(trouble && !["done", "failed", "stopped"].includes(fleet.job.state)));
+  document.title = `${lost ? "No contact" : fleet.job.state} · Moniqua`;
+  if (trouble) fill(part("source"), fleet && `As last seen, at ${moment(fleet.taken)}. `, "Waiting for a daemon…");
+  else fill(part("source"), "The fleet as ", html("b", {}, label(fleet.nodes[0], 28)), ` sees it, every ${duration(fleet.every)}`);
 }
 
 async function keepFresh() {
   try {
     // Each poll costs the fleet's links some bytes, so a hidden tab does not poll.
-    if (document.hidden) return;
-    const trouble = await refresh();
-    document.body.classList.toggle("stale", Boolean(trouble));
-    document.title = trouble ? "No contact · Moniqua" : `${nodes[0].state} · Moniqua`;
-    part("trouble").hidden = !trouble;
-    if (!trouble) return;
-    fill(part("trouble"), html("b", {}, trouble[0]), " ", panels.withCode(trouble[1]));
-    fill(part("source"), fleet ? "The last that was seen. Trying again…" : "Trying again…");
+    if (!document.hidden) tell(await refresh());
   } finally {
     setTimeout(keepFresh, PAUSE_MS);
   }
 }
-
-const nodeAt = (event) => event.target.closest("[data-id]")?.dataset.id ?? null;
 
 function change(name, value, redraw) {
   if (view[name] === value) return;
@@ -102,19 +112,32 @@ function change(name, value, redraw) {
   redraw();
 }
 
+const nodeAt = (event) => event.target.closest("[data-id]")?.dataset.id ?? null;
+const plotAt = (event) => event.target.closest("[data-chart]");
+
 for (const id of ["graph", "nodes"]) {
   part(id).addEventListener("click", (event) => {
-    const order = event.target.dataset.order;
-    const [name, value] = order ? ["order", order] : ["pinned", nodeAt(event)];
-    change(name, view[name] === value ? null : value, draw);
+    const field = event.target.dataset.order;
+    if (field) change("order", nextOrder(view.order, field), draw);
+    else if (!event.target.closest("thead")) select(nodeAt(event) === view.pinned ? null : nodeAt(event));
   });
 }
+part("picker").addEventListener("change", (event) => select(event.target.value));
 part("graph").addEventListener("pointermove", (event) => change("hovered", nodeAt(event), drawGraph));
 part("graph").addEventListener("pointerleave", () => change("hovered", null, drawGraph));
-part("charts").addEventListener("pointermove", (event) => {
-  const plot = event.target.closest(".plot");
-  change("pointed", plot && event.clientX - plot.getBoundingClientRect().left, drawCharts);
+for (const kind of ["pointerdown", "pointermove"]) {
+  part("charts").addEventListener(kind, (event) =>
+    change("moment", plotAt(event) && momentAt(plotAt(event), view.history, event), drawCharts));
+}
+// A finger leaves as soon as it is lifted, and its reading must stay. One that scrolls the page is cancelled.
+part("charts").addEventListener("pointerleave", (event) => event.pointerType === "mouse" && change("moment", null, drawCharts));
+part("charts").addEventListener("pointercancel", () => change("moment", null, drawCharts));
+part("charts").addEventListener("focusout", (event) => part("charts").contains(event.relatedTarget) || change("moment", null, drawCharts));
+part("charts").addEventListener("keydown", (event) => {
+  const next = plotAt(event) ? momentAfter(plotAt(event), view.history, view.moment, event.key) : undefined;
+  if (next === undefined || event.altKey || event.metaKey) return;
+  event.preventDefault();
+  change("moment", next, drawCharts);
 });
-part("charts").addEventListener("pointerleave", () => change("pointed", null, drawCharts));
 addEventListener("resize", draw);
 keepFresh();

@@ -1,96 +1,49 @@
-// The parts of the page that are words and figures.
+// The parts of the page that sum up the nodes in words and figures.
 
-import { html } from "./dom.js";
+import { badge, html, withCode } from "./dom.js";
 import * as format from "./format.js";
 
 const known = (nodes, field) => nodes.map((node) => node[field]).filter((value) => value != null);
-const sum = (values) => values.reduce((total, value) => total + value, 0);
-const mean = (values) => (values.length ? sum(values) / values.length : null);
-const badge = (state, text = state) => html("span", { class: "state", "data-state": state }, text);
+const sum = (values) => (values.length ? values.reduce((total, value) => total + value) : null);
 
-export function progress(node) {
-  const share = node.total_steps && Math.min(node.fleet_steps / node.total_steps, 1);
-  const steps = node.total_steps
-    ? [html("b", {}, `${Math.floor(100 * share)}%`), ` step ${format.count(node.fleet_steps)} of ${format.count(node.total_steps)}`]
-    : "Getting the job ready";
-  const left = node.seconds_left == null ? "" : `${format.duration(node.seconds_left)} left`;
-  return [
-    html("p", {}, badge(node.state), html("span", {}, steps), html("span", { class: "left" }, left)),
-    html("progress", { value: share, "aria-label": "Steps of the job", "data-state": node.state }),
-  ];
-}
-
-export function totals(nodes) {
-  const present = nodes.filter((node) => !node.absent);
-  const range = (field, show) => {
-    const values = known(nodes, field);
-    if (!values.length) return "not known yet";
-    const [low, high] = [show(Math.min(...values)), show(Math.max(...values))];
-    return low === high ? `on ${values.length} of ${nodes.length}` : `${low} to ${high}`;
-  };
-  const [sent, whole] = [sum(known(nodes, "bytes_sent")), sum(known(nodes, "float32_bytes"))];
-  const links = sum(present.map((node) => node.links));
-  const rates = known(nodes, "rate");
+export function totals({ nodes: all }, { charted, history }) {
+  const nodes = all.filter((node) => node.state !== "forgotten");
+  const here = nodes.filter((node) => node.answered || node.state === "left").length;
+  const links = Math.ceil(sum(known(nodes, "links")) / 2);
+  const losses = known(nodes, "loss");
+  const [low, high] = [Math.min, Math.max].map((pick) => format.figure(losses.length ? pick(...losses) : null));
+  // A history is fetched a moment after the statuses, so it may count a little more.
+  const sent = all.map((node) => Math.max(node.lifetime_bytes_sent ?? 0, (node.id === charted && history?.at(-1)?.bytes_sent) || 0));
+  const saving = sum(known(nodes, "float32_bytes")) / sum(known(nodes, "bytes_sent"));
   const tiles = [
-    ["Nodes", present.length < nodes.length ? `${present.length} of ${nodes.length}` : format.count(nodes.length),
-      `${format.count(Math.ceil(links / 2))} ${links > 0 && links <= 2 ? "link" : "links"}`],
-    ["Mean loss", format.figure(mean(known(nodes, "loss"))), range("loss", format.figure)],
-    ["Mean accuracy", format.percent(mean(known(nodes, "accuracy"))), range("accuracy", format.percent)],
-    ["Sending", format.rate(rates.length ? sum(rates) : null), "all nodes together"],
-    ["Sent", format.bytes(sent), `${format.bytes(whole)} as float32`],
+    ["Nodes", here < nodes.length ? `${here} of ${nodes.length}` : format.count(here), format.plural(links, "link")],
+    ["Speed", format.speed(sum(known(nodes, "steps_per_second"))), "steps, all nodes together"],
+    ["Training loss", format.figure(losses.length ? sum(losses) / losses.length : null), low === high ? "the nodes' mean" : `the mean, of ${low} to ${high}`],
+    ["Sending", format.rate(sum(known(nodes, "rate"))), "all nodes together"],
+    ["Sent", format.bytes(sum(sent)), saving > 1 && saving < Infinity ? `${format.share(1 / saving)} of float32` : "over all runs"],
   ];
   return tiles.map(([title, value, note]) =>
     html("div", { class: "card" }, html("dt", {}, title), html("dd", {}, html("b", {}, value), html("small", {}, note))));
 }
 
-export function warnings(list) {
-  return [
-    html("h2", {}, list.length === 1 ? "1 warning" : `${list.length} warnings`),
-    html("ul", {}, list.map(({ who, text }) => html("li", {}, html("b", {}, who), " ", withCode(text)))),
+export function warnings({ warnings }) {
+  return warnings.length > 0 && [
+    html("h2", {}, format.plural(warnings.length, "warning")),
+    html("ul", {}, warnings.map(({ who, text }) => html("li", {}, withCode(text), " ", html("small", {}, `From ${who}.`)))),
   ];
 }
 
-// Messages put commands in backquotes.
-export const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? html("code", {}, part) : part));
-
-export function legend(nodes) {
+export function legend({ nodes }) {
   const counts = new Map();
   for (const { state } of nodes) counts.set(state, (counts.get(state) ?? 0) + 1);
   return [...counts].map(([state, count]) => badge(state, `${count} ${state}`));
 }
 
-export function chosen(node) {
-  if (!node) return "Thicker links have carried more. Point at a node to see its own.";
-  const peers = node.peers.filter((peer) => peer.alive).map((peer) => format.shorten(peer.name, 20));
-  return [html("b", {}, format.shorten(node.name, 30)), ` ${node.state}`, peers.length > 0 && `, linked to ${peers.join(", ")}`];
+export function chosen({ nodes }, id) {
+  const node = nodes.find((node) => node.id === id);
+  if (!node) return "Thicker links have carried more. Select a node to see its links and curves.";
+  const peers = nodes.filter((other) => node.peers.some((peer) => peer.alive && peer.id === other.id));
+  return [html("b", {}, format.label(node, 28)), ` ${node.state}`, peers.length > 0 && `, linked to ${peers.map((peer) => format.label(peer, 20)).join(", ")}`];
 }
 
-// A title, a node's field, how it is shown, and whether a narrow window does without it.
-const COLUMNS = [
-  ["Steps", "steps", format.count, true],
-  ["Samples", "samples", format.count, true],
-  ["Loss", "loss", format.figure],
-  ["Accuracy", "accuracy", format.percent, true],
-  ["Gap", "gap", format.percent, true],
-  ["Links", "links", format.count, true],
-  ["Sending", "rate", format.rate, true],
-  ["Sent", "bytes_sent", format.bytes],
-  ["Received", "bytes_received", format.bytes, true],
-];
-
-// The node that was asked comes first, then whatever is amiss, unless `order` names a field.
-export function table(nodes, pinned, order) {
-  const key = order ? (node) => node[order] ?? -1 : (node) => (node === nodes[0] ? 2 : Number(node.amiss));
-  const kind = (spare) => (spare ? "figure spare" : "figure");
-  const head = html("tr", {},
-    html("th", {}, "Node"), html("th", { class: "spare" }, "Address"), html("th", {}, "State"),
-    COLUMNS.map(([title, field, , spare]) =>
-      html("th", { class: kind(spare), "aria-sort": field === order && "descending" }, html("button", { "data-order": field }, title))));
-  const rows = [...nodes].sort((a, b) => key(b) - key(a)).map((node) =>
-    html("tr", { "data-id": node.id, class: node.id === pinned && "pinned" },
-      html("th", { scope: "row" }, html("button", { title: node.name, "aria-pressed": String(node.id === pinned) }, format.shorten(node.name, 28))),
-      html("td", { class: "spare faint" }, format.shorten(node.address, 46)),
-      html("td", {}, badge(node.state)),
-      COLUMNS.map(([, field, show, spare]) => html("td", { class: kind(spare) }, show(node[field])))));
-  return html("table", {}, html("thead", {}, head), html("tbody", {}, rows));
-}
+export const picker = ({ nodes }) => nodes.map((node) => html("option", { value: node.id, "data-id": node.id }, format.label(node, 28)));
