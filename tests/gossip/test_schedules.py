@@ -17,7 +17,8 @@ class Referee:
 
     def __init__(self, net, nodes):
         self.net, self.nodes, self.overruled = net, list(nodes), False
-        self._finished = {}  # This holds the true loss of each node's latest finished best model.
+        self.promised = net.total  # The job is at least this long, since every extension counts.
+        self._finished = {}  # This holds the least true excess of each device's finished best models.
         self._merits = {}
 
     def excess(self, weights):
@@ -26,18 +27,35 @@ class Referee:
         best = optima.mean(axis=0)
         return np.linalg.norm(weights - best) / np.linalg.norm(optima[1:].mean(axis=0) - best)
 
+    def has_all_data(self, weights):
+        """Trained weights are a blend of the devices' optima, and each must have half of an equal part."""
+        sources = np.array([*(node.optimum for node in self.nodes), self.net.first])
+        *parts, untrained = np.linalg.lstsq(sources.T, weights, rcond=None)[0]
+        return min(parts) > 0.5 / len(self.net.nodes) and abs(untrained) < 0.1
+
     def look(self):
         for node in self.net.living:
             best, life = node.exported, (node, node.gossip)
             if best:
                 assert best.entry.version >= self._merits.get(life, 0)
                 self._merits[life] = best.entry.version
-            if best and best.entry.model.final and not best.entry.model.lacks:
-                excess = self.excess(best.model.values)
-                assert excess <= self._finished.get(life, np.inf) + 0.05
-                self._finished[life] = excess
-            if node.phase is Phase.DONE and best and not self.overruled:
-                assert self.excess(best.model.values) < 0.6 and not node.status.model.lacks
+            if node.phase is Phase.DONE and not self.overruled:
+                assert best and self.has_all_data(best.model.values)
+                assert not best.entry.model.lacks and not node.gossip.scoring.failure
+            if node.phase is Phase.DONE and best and not best.entry.model.lacks:
+                if node.best is not best:
+                    node.save()  # A daemon saves when it finishes, so the promise outlasts a restart.
+                self._finished[node] = min(self.excess(best.model.values), self._finished.get(node, np.inf))
+            if node in self._finished:
+                assert self.excess(best.model.values) <= self._finished[node] + 0.05
+
+    def look_at_end(self, nodes):
+        """All are back, so even an overruled job has taken their data in."""
+        (model,) = {node.exported.model.values.tobytes() for node in nodes}
+        assert self.excess(np.frombuffer(model, np.float32)) <= min(self._finished.values()) + 0.05
+        assert not any(node.status.model.lacks or node.status.holding for node in nodes)
+        assert self.overruled or all(node.census.fleet_steps >= self.promised for node in nodes)
+        assert len({node.census.id for node in nodes}) == len(nodes)
 
 
 def disturb(net, referee, nodes):
@@ -59,18 +77,21 @@ def disturb(net, referee, nodes):
     elif fault == 6:
         node.command_all(net.rng.choice([Action.PAUSE, Action.RESUME, Action.RESUME]))
     elif fault == 7 and node.census.total < 2 * net.total:
-        node.extend(net.rng.choice([5, 20, 150]))
+        node.extend(steps := net.rng.choice([5, 20, 150]))
+        node.advance()  # A daemon stores a command before it confirms it.
+        referee.promised += steps
     elif fault == 8 and node.checkpoint and len(nodes) == len(referee.nodes):
         nodes.append(clone(net, node))
     elif fault == 9 and net.rng.random() < 0.15 and node.census.fleet_steps and node.phase:
         referee.overruled = True
         node.gossip.steward.finish()
+        node.advance()
     elif not node.donor:
         node.save()
 
 
 def clone(net, original):
-    """It has the original's state folder, and a little of its data, so that the fleet's optimum stays put."""
+    """It has the original's state folder, and one sample, which must not pass for all its data."""
     copy = net.add("clone", *original.setup.peers)
     copy.setup.samples = 1
     copy.setup.classes = [count // 100 for count in original.setup.classes]
@@ -112,8 +133,7 @@ def test_any_schedule_ends_with_one_record_and_a_model_of_all_the_data(seed):
         return all(node.phase is Phase.DONE for node in nodes) and len(records) == 1
 
     assert any(net.run(0.5) or ended() for _ in range(400)), [node.status for node in nodes]
-    assert len({node.census.id for node in nodes}) == len(nodes)
-    assert len({node.exported.model.values.tobytes() for node in nodes}) == 1
+    referee.look_at_end(nodes)
     commands = [
         sorted(e.SerializeToString() for e in node.parts.record.entries([*COMMANDS, Entry.BEST]))
         for node in nodes
