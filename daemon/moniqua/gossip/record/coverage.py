@@ -11,6 +11,7 @@ from moniqua.v1.record_pb2 import Entry
 
 KINDS = Entry.MEMBER, Entry.FORGOTTEN, Entry.REPLACED, Entry.EXCLUDED
 _FAIR = 0.5  # Those present must hold a class at this share of its usual frequency, less sampling noise.
+_SLIGHT = 0.01  # Chance excuses classes of which they hold nothing only up to this share of all samples.
 
 
 class Shortfall(NamedTuple):
@@ -71,7 +72,9 @@ class Coverage:
         present, absent = present & whole, ~present & whole
         totals, have = self._counts[whole].sum(axis=0), self._counts[present].sum(axis=0)
         usual = totals * have.sum() / max(totals.sum(), 1)
-        short = have < _FAIR * usual - np.sqrt(usual) if have.any() else totals > 0
+        short, unseen = have < _FAIR * usual - np.sqrt(usual), (have == 0) & (totals > 0)
+        if totals[unseen].sum() > _SLIGHT * totals.sum():
+            short |= unseen
         # A member is named if it holds at least half of an average absent member's part of such a class.
         holds = 2 * absent.sum() * self._counts[:, short] >= (totals - have)[short]
         needed = absent & np.where(self._known, holds.any(axis=1), ~self._even | ~present.any())

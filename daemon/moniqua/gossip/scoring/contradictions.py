@@ -84,7 +84,8 @@ def _are_mirrored(one: Sums, other: Sums) -> bool:
     torn = sum(
         other.rivals[rival := one.rivals[at]] == at
         and other.rivals[at] != rival
-        and min(one.rival_counts[at], other.rival_counts[rival], other.totals[rival]) > 0
+        and rival in shared
+        and min(one.rival_counts[at], other.rival_counts[rival]) > 1
         and one.rival_counts[at] / one.totals[at] + other.rival_counts[rival] / other.totals[rival]
         >= _LEARNED
         for at in shared
