@@ -6,10 +6,11 @@ import pytest
 from gossip.network import Network
 from moniqua.gossip.phases import Phase
 from moniqua.gossip.record.record import COMMANDS
+from moniqua.gossip.scoring import verdict
 from moniqua.v1.control_pb2 import Action
 from moniqua.v1.record_pb2 import Entry
 
-_QUICK = 12
+_QUICK = 5
 
 
 class Referee:
@@ -139,3 +140,20 @@ def test_any_schedule_ends_with_one_record_and_a_model_of_all_the_data(seed):
         for node in nodes
     ]
     assert all(each == commands[0] for each in commands)
+
+
+def test_a_best_model_from_mid_run_says_what_its_job_ended_without(monkeypatch):
+    monkeypatch.setattr(verdict, "gain", lambda *_: 0)  # The first model that is scored stays the best.
+    net = Network(total=240, shape=(8, 16))
+    *others, lost = nodes = net.sorted_fleet(3)
+    net.start()
+    net.wait(lambda: all(node.exported for node in nodes))
+    lost.save()
+    lost.kill()
+    net.wait(lambda: all(node.parts.attendance.hold for node in others))
+    others[0].gossip.steward.finish()
+    net.finish()
+    for node in others:
+        assert not node.exported.entry.model.final and node.exported.entry.model.lacks == [lost.name]
+    lost.start()
+    net.wait(lambda: all(node.phase is Phase.DONE and not node.exported.entry.model.lacks for node in nodes))

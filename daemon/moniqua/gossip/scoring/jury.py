@@ -55,6 +55,8 @@ class Jury:
         covered = not coverage.shortfall(coverage.among(scores.keys() | unscored))
         if not dispute:
             self._contest(model, scores, covered)
+        if model.final:
+            self._pass_on_lacks(model)
         best = record.get(Entry.BEST)
         if dispute:
             problem: Problem | None = self._describe(dispute)
@@ -98,6 +100,15 @@ class Jury:
             gain = max(gain, 1)  # Data has joined since, and the best model has never been scored on it.
         if gain > 0:
             self._record.write(Entry.BEST, version=entry.version + gain, model=model)
+
+    def _pass_on_lacks(self, last: Judged) -> None:
+        """A best model from mid-run stands in for the job's last, so it lacks what the job ended without."""
+        entry = self._record.get(Entry.BEST)
+        if entry and not entry.model.final and entry.model.lacks != last.lacks:
+            model = Judged()
+            model.CopyFrom(entry.model)
+            model.lacks[:], model.lacking[:] = last.lacks, last.lacking
+            self._record.write(Entry.BEST, model=model)
 
     def _trained(self) -> dict[int, float]:
         """The share of all samples of each member whose data the model has had time to learn."""
