@@ -93,8 +93,7 @@ def _waiting(parts: Parts, strategy: Strategy, held_seconds: float) -> Problem |
             held_seconds > _SHORT_HOLD and strategy.stranded,
             Code.HOLDING,
             "Holding: no other node with data is in reach. Bring one back, name one to `moniqua join`, or "
-            "end "
-            "the job with `moniqua finish`.",
+            "end the job with `moniqua finish`.",
         ),
         (held_seconds > _LONG_HOLD, Code.HOLDING, strategy.hold_advice),
         (

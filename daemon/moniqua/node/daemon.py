@@ -318,8 +318,7 @@ class Node:
             elif now.holding and waited > (_ALONE_SECONDS[met] if now.others_may_finish else _NEEDED_SECONDS):
                 raise MoniquaError(
                     f"No other device has answered for {duration(waited)}, so they have probably finished "
-                    "the job "
-                    "and exited. Export the model from one of them. To wait for them, start without "
+                    "the job and exited. Export the model from one of them. To wait for them, start without "
                     "--exit-when-done."
                 )
 

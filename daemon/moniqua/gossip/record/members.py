@@ -66,8 +66,7 @@ class Members:
             if cancelled < entry.version or not able:
                 return
         elif entry and (other := entry.device).process != device.process:
-            # An earlier process overwrites the entry once at most, and a living clone does so again and
-            # again.
+            # An earlier process overwrites the entry once at most, and a living clone keeps doing so.
             self._overwrites[other.process] += bool(self._written)
             living = self._overwrites[other.process] > 1 and device.process < other.process
             stranger = (

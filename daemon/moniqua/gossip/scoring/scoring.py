@@ -30,9 +30,7 @@ class Scoring:
         self.keeper, self.jury, self.timing = Keeper(parts), Jury(parts), Timing(parts, batch_size)
         self._round: Judged | None = None  # It names the model that is being scored.
         self._opened_at = -inf
-        self._unnamed: tuple[int, int, Model] | None = (
-            None  # It has a step, an origin and this member's copy.
-        )
+        self._unnamed: tuple[int, int, Model] | None = None  # It has a step, an origin and this node's copy.
         self._heard: Entry | None = None  # This is the last CANDIDATE entry that was dealt with.
         self._scores: dict[Model, Sums] = {}
         self._asked: Model | None = None

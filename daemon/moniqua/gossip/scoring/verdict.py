@@ -66,9 +66,8 @@ def failure(last: Judged, best: Judged, training_loss: float | None) -> Problem 
         return Problem(
             Code.NOT_LEARNED,
             f"Training made the model worse: its loss was {loss:.3g} at step {best.step:,}, and "
-            f"{last_loss:.3g} "
-            "at the end. The likely cause is too high a learning rate: lower training.learning_rate in a "
-            "new job.",
+            f"{last_loss:.3g} at the end. The likely cause is too high a learning rate: lower "
+            "training.learning_rate in a new job.",
         )
     return None
 
