@@ -139,10 +139,12 @@ def test_a_fleet_that_exits_when_done_leaves_its_score_and_no_alarm(lab, page):
 
 
 def test_a_failed_job_gives_its_cause(lab, page):
-    lab.make_job("training.learning_rate=3", steps=300)
-    watch(lab, page, lab.fleet(2, step_seconds=0.002)[0])
+    lab.make_job(steps=300)
+    with np.load(lab.train) as digits:  # No model can beat guessing when all of its inputs are the same.
+        np.savez(same := lab.folder / "same.npz", x=digits["x"][0 * digits["y"]], y=digits["y"])
+    watch(lab, page, lab.fleet(2, "--data", same, step_seconds=0.002)[0])
     page.expect("#progress .state", ["failed"])
-    page.expect("#warnings.grave", "learning rate")
+    page.expect("#warnings.grave", "no better than guessing")
     page.expect("#next", "moniqua extend")
     page.check("failed")
 
@@ -159,6 +161,8 @@ def test_a_mislabelled_device_is_named_and_left_out(lab, page):
     page.expect("#data li", "Its labels contradict")
     page.expect("#progress .state", ["done"])
     page.expect(STATES, ["done", "excluded", "done"])
+    [mean], losses = page.texts("#totals .card:nth-child(3) b"), page.texts(column("Loss"))
+    assert float(mean) <= max(float(losses[0]), float(losses[2]))
     page.check("excluded")
 
 
@@ -168,7 +172,7 @@ def test_the_curves_are_the_selected_node_s_and_any_input_reads_them(page):
         page.expect(".readings", "269 kB sent")
         page.find("tbody tr:nth-child(3) button").click()
         page.expect(".readings", "807 kB sent")
-        assert page.texts(".chart:first-child .levels text") == ["0.03", "0.1", "0.3", "1", "3"]
+        assert page.texts(".chart:first-child .levels text") == ["0.05", "0.1", "0.2", "0.5", "1", "2"]
 
         page.find(LOSS).send_keys(Keys.HOME, *[Keys.RIGHT] * 9)
         assert page.each(LOSS, "one.ariaValueText") == ["1 at 9 s"]
@@ -244,7 +248,7 @@ def test_names_and_warnings_stay_text(page):
         for part in ("#warnings", "#data", "#classes"):
             page.expect(part, '<img src=x onerror="window.hurt=1">')
         page.expect("img", 1)  # the logo
-        assert page.each("html", "one.scrollWidth > one.clientWidth") == [False]
+        assert not page.scrolls_sideways()
 
 
 def test_a_node_with_no_job_yet_is_drawn_in_light_or_dark(page):

@@ -89,6 +89,8 @@ def test_a_node_that_goes_down_keeps_its_bytes_and_its_curves():
     feed, other = Feed(daemon.connect, lambda: next(clock)), daemon.nodes[1]
     feed.document()
     before = feed.history(other.id)
+    daemon.nodes = [node(state="joining", total_steps=0)]  # The daemon that is asked has started again.
+    feed.document()
     daemon.nodes, daemon.rows = [node(members=[member(0), member(1, "down")])], 0
     for _ in range(2):
         down = json.loads(feed.document())["fleet"]["devices"][1]

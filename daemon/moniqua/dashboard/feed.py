@@ -103,5 +103,7 @@ class Feed:
         self._nodes, earlier = nodes, self._earlier | {node.id: node for node in nodes}
         self._fleet = describe(nodes, earlier) | {"taken": time.time()}
         listed = {device["id"] for device in self._fleet["devices"]}
+        if not nodes[0].members:  # A daemon that has just started lists nobody, though nobody has left.
+            listed |= self._earlier.keys()
         self._earlier = {node: earlier[node] for node in listed & earlier.keys()}
         self._histories = {node: self._histories[node] for node in listed & self._histories.keys()}

@@ -10,7 +10,7 @@ export function totals({ nodes: all }, { charted, history }) {
   const nodes = all.filter((node) => node.state !== "forgotten");
   const here = nodes.filter((node) => node.answered || node.state === "left").length;
   const links = Math.ceil(sum(known(nodes, "links")) / 2);
-  const losses = known(nodes, "loss");
+  const losses = known(nodes.filter((node) => node.state !== "excluded"), "loss");
   const [low, high] = [Math.min, Math.max].map((pick) => format.figure(losses.length ? pick(...losses) : null));
   // A history is fetched a moment after the statuses, so it may count a little more.
   const sent = all.map((node) => Math.max(node.lifetime_bytes_sent ?? 0, (node.id === charted && history?.at(-1)?.bytes_sent) || 0));
