@@ -2,13 +2,18 @@
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 from skl2onnx import to_onnx
+from sklearn.compose import ColumnTransformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import r2_score
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+
+import moniqua
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -38,6 +43,18 @@ def test_a_fleet_keeps_up_with_a_classifier(kind, form, fashion, fleet):
     theirs = ESTIMATORS[kind](200).fit(x, y).score(test, answers)
     print(f"{kind}, {form}: {ours:.1%} against {theirs:.1%}")
     assert ours > theirs - 0.02
+
+
+@pytest.mark.parametrize("wrap", [OneVsRestClassifier, lambda estimator: estimator], ids=["ovr", "plain"])
+def test_an_estimator_of_named_columns_answers_from_a_table_as_it_did(wrap, tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 3)), columns=["a", "b (cm)", "c"])
+    frame["count"], names = np.arange(200) % 7, np.array(["cat", "dog", "emu"])[frame.to_numpy().argmax(1)]
+    scaler = ColumnTransformer([("scaled", StandardScaler(), list(frame))])
+    estimator = make_pipeline(scaler, wrap(LogisticRegression())).fit(frame, names)
+    frame.assign(label=names).iloc[:, ::-1].to_csv(table := tmp_path / "t.csv", index=False)
+    moniqua.init(tmp_path / "job", to_onnx(estimator, frame[:1]), table)
+    answers = moniqua.predict(tmp_path / "job" / "model.onnx", table)["prediction"]
+    assert answers.tolist() == estimator.predict(frame).tolist()
 
 
 def test_a_fleet_keeps_up_with_a_regressor(fashion, fleet):

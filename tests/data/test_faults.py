@@ -94,13 +94,25 @@ def test_a_class_that_is_named_na_stays_one(tmp_path):
     assert len(opened(tmp_path, lines, classes="NA,wet")[2]) == 200
 
 
-@pytest.mark.parametrize("code", ["-200", "-999.0", "9999", "-9999", "65535", "-127"])
+@pytest.mark.parametrize("code", ["-200", "-999.0", "9999", "-9999", "65535", "-127", "-888", "9.96921e36"])
 def test_a_code_for_no_reading_is_a_blank_in_every_column(tmp_path, code):
     notes, data, dataset = opened(tmp_path, changed(**{f"line{n}": f"{code},7,dry" for n in range(2, 22)}))
     assert "no reading" in notes and data.columns[0].mean == pytest.approx(A[20:].mean())
     assert np.allclose(everything(dataset)[0][:20, 0], A[20:].mean())
     other = Job.load(tmp_path / "job").open_data(write(tmp_path / "u.csv", f"a,b,label\n5,{code},dry\n"))
     assert everything(other)[0][0, 1] == pytest.approx(data.columns[1].mean)
+
+
+@pytest.mark.parametrize("value", ["255", "-50.5"])
+def test_a_far_value_that_recurs_is_pointed_out_and_kept(tmp_path, monkeypatch, value):
+    monkeypatch.setattr(sheets, "BLOCK_CHARACTERS", 500)
+    notes, _, dataset = opened(tmp_path, changed(**{f"line{n}": f"{value},7,dry" for n in (2, 90, 190)}))
+    assert "In 'a', one value recurs" in notes and f"--missing={value}." in notes
+    assert everything(dataset)[0][0, 0] == float(value)
+
+
+def test_a_lone_outlier_is_not_pointed_out(tmp_path):
+    assert "--missing" not in opened(tmp_path, changed(line2="255,7,dry"))[0]
 
 
 def test_a_value_of_a_codes_form_among_the_readings_is_one_of_them(tmp_path):

@@ -197,6 +197,13 @@ def test_init_points_to_windows_only_for_a_log(tmp_path):
         assert ("--window" in " ".join(notes)) == hinted
 
 
+def test_init_says_when_several_series_take_turns(tmp_path):
+    stacked = pd.concat([log(100).assign(device=name) for name in ("left", "right")])
+    for table, said in ((stacked, False), (stacked.sort_values("time", kind="stable"), True)):
+        notes = survey_columns([saved(tmp_path / "t.csv", table)], DataSettings(window=5)).notes
+        assert ("several 'device' take turns" in " ".join(notes)) == said
+
+
 def test_ranges_behave_as_sets():
     random = np.random.default_rng(0)
     for _ in range(50):

@@ -233,3 +233,22 @@ def test_running_out_of_memory_is_called_that(init):
     ):
         with pytest.raises(MoniquaError, match=r"ran out of memory.*batch_size"):
             work()
+
+
+@pytest.mark.parametrize("constants", [False, True])
+def test_trained_weights_get_a_lower_rate_wherever_they_are_stored(init, constants):
+    model = make_model(
+        [make_node("MatMul", ["x", "w"], ["y"])],
+        {"x": ["n", 100]},
+        {"w": np.random.default_rng(0).laplace(size=(100, 100)).astype(np.float32)},
+    )
+    if constants:
+        model.graph.node.insert(0, make_node("Constant", [], ["w"], value=model.graph.initializer.pop()))
+    assert init(model).settings.training.learning_rate == 0.01
+
+
+def test_only_the_weights_that_the_job_names_train(init):
+    model, data = network("Identity z y", 3), (X, X[:, :3].argmax(1))
+    job = init(model, data, settings={"training.train": "w"})
+    after = {tensor.name: tensor.raw_data for tensor in trained(job, data, 5).graph.initializer}
+    assert [one.name for one in job.model.graph.initializer if one.raw_data != after[one.name]] == ["w"]

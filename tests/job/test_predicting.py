@@ -6,10 +6,11 @@ import onnxruntime
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from onnx import TensorProto, helper
 from PIL import Image
 
 import moniqua
-from data.builders import linear
+from data.builders import linear, model_of
 from moniqua.job.standalone import standalone
 from moniqua_cli.main import main
 
@@ -114,6 +115,51 @@ def test_predictions_come_to_the_score_that_eval_gives(tmp_path, kind):
         assert np.mean((predicted["prediction"] - truth) ** 2) == pytest.approx(score.loss, rel=1e-4)
     else:
         assert np.mean(predicted["prediction"] == truth.astype(str)) == pytest.approx(score.accuracy)
+
+
+def test_a_standalone_export_keeps_the_weights_that_a_branch_reads(tmp_path):
+    def branch(weight):
+        result = helper.make_tensor_value_info(f"by_{weight}", TensorProto.FLOAT, ["n", 3])
+        node = helper.make_node("MatMul", ["x", weight], [result.name])
+        return helper.make_graph([node], weight, [], [result])
+
+    nodes = [
+        helper.make_node("ReduceMax", ["x"], ["most"], keepdims=0),
+        helper.make_node("Cast", ["most"], ["any"], to=TensorProto.BOOL),
+        helper.make_node("If", ["any"], ["out"], then_branch=branch("v"), else_branch=branch("w")),
+    ]
+    weights = dict(zip("vw", np.random.default_rng(0).normal(size=(2, 5, 3)), strict=True))
+    source = model_of(nodes, {"x": (TensorProto.FLOAT, ["n", 5])}, ["n", 3], weights)
+    model = made(tmp_path, source, label="state", **STANDARD)
+    assert_same(run_alone(model, raw_columns(slice(None))), moniqua.predict(model, tmp_path / "t.csv"))
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_a_model_with_an_input_for_each_column_gets_them_by_name(tmp_path, window):
+    def source(*names):
+        nodes = [helper.make_node("Concat", names, ["row"], axis=1)]
+        nodes.append(helper.make_node("MatMul", ["row", "w"], ["out"]))
+        return model_of(
+            nodes, dict.fromkeys(names, (TensorProto.FLOAT, ["n", rows])), ["n", 3], {"w": weight}
+        )
+
+    rows = window or 1
+    weight = np.random.default_rng(0).normal(size=(2 * rows, 3))
+    FRAME.drop(columns="hot").rename(columns={"level": "Level (m)"}).to_csv(tmp_path / "t.csv", index=False)
+    options = {"label": "state", "window": window, **STANDARD}
+    with pytest.raises(moniqua.MoniquaError, match="'depth' has none"):
+        moniqua.init(tmp_path / "job", source("depth", "load"), tmp_path / "t.csv", **options)
+    moniqua.init(tmp_path / "job", source("level__m_", "load"), tmp_path / "t.csv", **options)
+    model = onnx.load(tmp_path / "job" / "model.onnx")
+    predicted = moniqua.predict(model, tmp_path / "t.csv")
+    places = predicted["row"][:, None] - 2 + np.arange(1 - rows, 1)
+    raw = {"Level (m)": FRAME.level, "load": FRAME.load}
+    x = np.hstack(
+        [((one - one.mean()) / one.std(ddof=0)).fillna(0).to_numpy()[places] for one in raw.values()]
+    )
+    assert predicted["prediction"].tolist() == np.unique(FRAME.state)[(x @ weight).argmax(1)].tolist()
+    places = places if window else places[:, 0]
+    assert_same(run_alone(model, lambda wanted: np.float32(raw[wanted.name])[places]), predicted)
 
 
 def test_several_labels_are_each_answered(tmp_path):

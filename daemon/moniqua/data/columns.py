@@ -24,6 +24,7 @@ _USUAL_LABELS = ("label", "class", "target", "y")
 _FORECAST_VALUES = 10  # A number with more values than this is forecast as an amount, and not as a class.
 _MOST_STEPS = 200_000
 _MIN_LOG_ROWS = 100
+_SHOWN_STRAYS = 3
 _SMOOTH = 0.8  # In a log, a column's neighbouring rows correlate at least this much.
 
 
@@ -101,6 +102,13 @@ def survey_columns(
     if not any(column.width for column in columns):
         raise MoniquaError(
             f"{first.path} has no column to learn from: {left_out(columns)}. Name one with --keep to use it."
+        )
+    used = [column.name for column in columns if column.use == "number"]
+    notes += _strays({name: profiles[name] for name in (*used, *labels)})
+    if data.window and time and (series := _interleaved(first, time, columns)):
+        notes.append(
+            f"Rows of several {quoted(series)} take turns, so a window mixes them. If each is a series of "
+            "its own, give each a file of its own, or sort the rows by that column and then by time."
         )
     if not data.window and survey.looks_like_a_log(columns, bool(time), len(table_files(paths[0])) > 1):
         notes.append(
@@ -218,6 +226,26 @@ def _settle_codes(profiles: dict[str, Profile], labels: list[str]) -> list[str]:
         f'{shown} is taken to mean "no reading", in {sum(counts.values()):,} cell(s) of {listing(holders)}. '
         "To choose the codes yourself, add --missing A,B, or --missing NA for none."
     ]
+
+
+def _strays(profiles: dict[str, Profile]) -> list[str]:
+    """Such a value may be a true reading, as that of a saturated sensor is, so it is only pointed out."""
+    found = {name: value for name, one in profiles.items() if (value := one.stray()) is not None}
+    shown = ",".join(f"{value:.12g}" for value in sorted(set(found.values()))[:_SHOWN_STRAYS])
+    advice = f'It counts as an amount. If it means "no reading", add --missing={shown}.'
+    return [f"In {listing(found)}, one value recurs far from all the others. {advice}"] if found else []
+
+
+def _interleaved(sheet: Sheet, time: list[str], columns: list[Column]) -> str | None:
+    """A column of names, such as of devices or shares, each of which has a row at each time."""
+    times = list(zip(*(sheet.first_cells(sheet.place(name)) for name in time), strict=False))
+    for column in columns:
+        if column.use == "category" or column.reason in ("id", "--ignore"):
+            names = sheet.first_cells(sheet.place(column.name))
+            repeated = 3 * max(len(set(names)), len(set(times))) <= 2 * len(times)
+            if repeated and len(set(zip(times, names, strict=False))) == len(times):
+                return column.name
+    return None
 
 
 def _for_width(

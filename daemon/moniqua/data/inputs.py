@@ -1,15 +1,17 @@
 """Fitting samples as they stand in a file to the shapes and types of the model's inputs."""
 
+import re
 from math import isqrt, prod
 
 import numpy as np
 
 from moniqua._util.arrays import Array
 from moniqua.data.faults import ContentError
-from moniqua.data.names import listing, quoted
-from moniqua.data.samples import Rows, Samples, Stored, chunks
-from moniqua.data.settings import DataSettings
+from moniqua.data.names import fold, listing, quoted
+from moniqua.data.samples import Rows, Samples, Stored, chunks, whole
+from moniqua.data.settings import Column, DataSettings
 from moniqua.data.spec import Input, Shape, Spec, padded, show_shape
+from moniqua.data.spool import View
 from moniqua.errors import MoniquaError
 from moniqua.training.axes import fits, squeezed
 
@@ -19,6 +21,8 @@ _MIN_IMAGE_SIDE = 5  # a narrower uint8 array is taken for measurements, not pix
 
 def pair_inputs(samples: Samples, spec: Spec) -> list[tuple[Input, Stored]]:
     arrays = samples.inputs
+    if samples.table and len(spec.inputs) > 1:
+        return [(wanted, _own_column(wanted, arrays["x"], spec.data)) for wanted in spec.inputs]
     if len(spec.inputs) == 1 and spec.inputs[0].name not in arrays:
         for name in ("x", "X", *(arrays if len(arrays) == 1 else ())):
             if name in arrays:
@@ -29,6 +33,28 @@ def pair_inputs(samples: Samples, spec: Spec) -> list[tuple[Input, Stored]]:
             f"{listing(arrays)}. Give one array named after each input, and y."
         )
     return [(wanted, arrays[wanted.name]) for wanted in spec.inputs]
+
+
+def column_of(wanted: Input, data: DataSettings) -> Column:
+    """A model with several inputs takes each from the table's column of that name."""
+    found = [column for column in data.used_columns if is_named_after(wanted, column.name)]
+    if len(found) != 1 or found[0].use != "number":
+        raise MoniquaError(
+            f"The model has several inputs, so each needs one column of numbers with its name, but "
+            f"{quoted(wanted.name)} has none. Rename the column, or give a model with a single input."
+        )
+    return found[0]
+
+
+def is_named_after(wanted: Input, column: str) -> bool:
+    """Converters write an underscore for any sign in a column's name."""
+    return fold(re.sub(r"\W", "_", wanted.name)) == fold(re.sub(r"\W", "_", column))
+
+
+def _own_column(wanted: Input, table: Stored, data: DataSettings) -> Stored:
+    before = data.used_columns[: data.used_columns.index(column_of(wanted, data))]
+    values, at = whole(table), sum(column.width for column in before)
+    return View((table.shape[0], 1), table.dtype, lambda rows: values[rows][:, at : at + 1])
 
 
 def picture_shape(spec: Spec) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Opens data for a job. Every check is made here, so that bad data fails before training starts."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -110,12 +111,14 @@ def _row_reader(inputs: dict[str, tuple[Stored, Feed]], rows: Array) -> Reader:
 
 def _window_reader(samples: Samples, spec: Spec, cut: Cut) -> Reader:
     """Reads the windows that start at some rows."""
-    wanted, stored = pair_inputs(samples, spec)[0]
-    values, sides = whole(stored), [cut.window] if cut.window else []
-    windows = View((len(samples), *sides, *stored.shape[1:]), stored.dtype, lambda at: cut.gather(values, at))
-    feed = Feed(wanted, windows, samples, spec.data)
-    feed.check(values, range(len(samples)))
-    return lambda starts: (starts, {wanted.name: feed(windows[starts])})
+    inputs, sides = {}, [cut.window] if cut.window else []
+    for wanted, stored in pair_inputs(samples, spec):
+        values, shape = whole(stored), (len(samples), *sides, *stored.shape[1:])
+        windows = View(shape, stored.dtype, partial(cut.gather, values))
+        feed = Feed(wanted, windows, samples, spec.data)
+        feed.check(values, range(len(samples)))
+        inputs[wanted.name] = feed, windows
+    return lambda starts: (starts, {name: feed(windows[starts]) for name, (feed, windows) in inputs.items()})
 
 
 def _with_targets(

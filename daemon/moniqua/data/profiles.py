@@ -26,6 +26,7 @@ _CODE = re.compile(r"(?=.*[^\W\d])(?=.*\d).+|\d+[-/]\d+.*")  # like 2b, QX 8677 
 _EPOCH_SECONDS = 1e9  # the year 2001
 _MIN_RUN = 20  # a column with fewer rows could be in rising order by chance
 _MIN_READINGS = 4  # It takes this many different values to tell a code from them.
+_MIN_STRAY_READINGS, _MIN_STRAYS = 10, 3  # A value of any other form takes more evidence.
 _LONG_CODE = 10_000
 
 
@@ -43,6 +44,7 @@ class Profile:
         self._values: Counter[str] = Counter()
         self._spellings: set[str] = set()  # of the cells that are no numbers
         self._ends: Counter[float] = Counter()  # Values that may be codes wait here for `settle`.
+        self._extremes: Counter[float] = Counter()  # the two lowest and the two highest of the others
         self._first_word: Fault | None = None
         self._digits = False
         self.missing: list[float] = []
@@ -91,6 +93,17 @@ class Profile:
         if len(values):
             self._whole = self._whole and not (values % 1).any()
             self._merge(len(values), values.mean(), values.var(), values.min(), values.max())
+            self._note_extremes(values)
+
+    def stray(self) -> float | None:
+        """A value that recurs far from all the others, though it has no code's usual form."""
+        if not self.is_numeric or len(self._values) <= _MIN_STRAY_READINGS or len(self._extremes) < 4:
+            return None
+        lowest, low, high, highest = sorted(self._extremes)
+        for value, gap, span in ((lowest, low - lowest, high - low), (highest, highest - high, high - low)):
+            if self._extremes[value] >= _MIN_STRAYS and gap > span:
+                return value
+        return None
 
     def codes(self, known: Collection[float] = ()) -> list[float]:
         """The values that mean "no reading" here. The `known` ones do so in another column."""
@@ -148,6 +161,14 @@ class Profile:
         if self._useless() == "timestamp":
             return True
         return bool(_TIME_NAME.fullmatch(self._name_words())) and self.is_numeric and self._rising
+
+    def _note_extremes(self, values: Array) -> None:
+        low, high = values.min(), values.max()
+        inner = values[(values > low) & (values < high)]
+        for value in {low, high, inner.min(initial=high), inner.max(initial=low)}:
+            self._extremes[float(value)] += int(np.count_nonzero(values == value))
+        for value in sorted(self._extremes)[2:-2]:
+            del self._extremes[value]
 
     def _merge(self, count: int, mean: float, variance: float, low: float, high: float) -> None:
         """Merging means and squared deviations stays exact where the spread is tiny beside the mean."""

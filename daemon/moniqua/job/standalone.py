@@ -5,14 +5,16 @@ The graph does what data/ does before the model and what answers.py does after i
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import ModelProto, NodeProto, ValueInfoProto, compose, helper, numpy_helper, version_converter
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper, version_converter
 
+from moniqua.autodiff.node import every_graph
 from moniqua.data.cells import TRUTHS, Missing
-from moniqua.data.inputs import Feed, picture_shape
+from moniqua.data.inputs import Feed, column_of, picture_shape
 from moniqua.data.names import listing
 from moniqua.data.samples import Loaded, Samples, no_labels
 from moniqua.data.settings import Column
@@ -32,7 +34,7 @@ def standalone(plain: ModelProto) -> tuple[ModelProto, list[str]]:
     """The standalone form of a plain export, and any warnings about it."""
     answers = Answers(plain)
     spec, picture = answers.spec, _picture(answers.spec)
-    model = compose.add_prefix(_upgraded(plain, _RESIZING_OPSET if picture else _LEAST_OPSET), _INNER)
+    model = _prefixed(_upgraded(plain, _RESIZING_OPSET if picture else _LEAST_OPSET))
     graph, first = _Graph(_opset(model), spec.batch_size or "batch"), spec.inputs[0]
     if graph.opset < _LEAST_OPSET:
         raise MoniquaError(
@@ -41,12 +43,9 @@ def standalone(plain: ModelProto) -> tuple[ModelProto, list[str]]:
         )
     if picture:
         _fed(graph, _pixels(graph, picture, spec.data.pixel_range), picture, first, spec, photos=True)
-    elif columns := spec.data.used_columns:
-        rows, width = [spec.data.window] if spec.data.window else [], sum(column.width for column in columns)
-        parts = [_column(graph, column, rows, Missing(spec.data.missing)) for column in columns]
-        _fed(graph, graph.op("Concat", *parts, axis=-1), (*rows, width), first, spec, photos=False)
-    for wanted in spec.inputs[bool(picture or spec.data.used_columns) :]:
-        _passed(graph, wanted, spec)
+    else:
+        for wanted in spec.inputs:
+            (_from_columns if spec.data.used_columns else _passed)(graph, wanted, spec)
     nodes = [*graph.nodes, *model.graph.node]
     _answer(graph, answers, model.graph.output[0].name)
     nodes += graph.nodes[len(nodes) - len(model.graph.node) :]
@@ -144,6 +143,15 @@ def _pixels(graph: _Graph, picture: tuple[int, ...], levels: list[float]) -> str
             x = x if levels else graph.op("Floor", graph.op("Add", x, graph.constant(0.5)))
         x = graph.op("Transpose", x, perm=[0, 2, 3, 1])
     return x
+
+
+def _from_columns(graph: _Graph, wanted: Input, spec: Spec) -> None:
+    data, rows = spec.data, [spec.data.window] if spec.data.window else []
+    if len(spec.inputs) > 1:
+        data = data.model_copy(update={"columns": [column_of(wanted, data)]})
+    parts = [_column(graph, column, rows, Missing(data.missing)) for column in data.used_columns]
+    shape = (*rows, sum(column.width for column in data.used_columns))
+    _fed(graph, graph.op("Concat", *parts, axis=-1), shape, wanted, replace(spec, data=data), photos=False)
 
 
 def _column(graph: _Graph, column: Column, rows: list[int], missing: Missing) -> str:
@@ -270,6 +278,20 @@ def _classes(graph: _Graph, answers: Answers, x: str) -> None:
     graph.output(
         "probabilities", chances, np.float32, output, "In the order of the metadata's moniqua.classes."
     )
+
+
+def _prefixed(plain: ModelProto) -> ModelProto:
+    """A copy with longer names. onnx.compose would miss those that a Loop or an If reads from outside."""
+    model = ModelProto()
+    model.CopyFrom(plain)
+    for graph in every_graph(model.graph):
+        tensors = (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))
+        named: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.node, *tensors]
+        for one in named:
+            one.name = one.name and _INNER + one.name
+        for names in (side for node in graph.node for side in (node.input, node.output)):
+            names[:] = [name and _INNER + name for name in names]
+    return model
 
 
 def _opset(model: ModelProto) -> int:

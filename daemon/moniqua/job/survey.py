@@ -10,9 +10,11 @@ from onnx import ModelProto
 
 from moniqua.data.columns import described, left_out, survey_columns
 from moniqua.data.given import Source
-from moniqua.data.inputs import pair_inputs, picture_shape
+from moniqua.data.inputs import column_of, is_named_after, pair_inputs, picture_shape
 from moniqua.data.names import listing, quoted
 from moniqua.data.samples import Samples
+from moniqua.data.settings import Column
+from moniqua.data.sheets import open_sheets
 from moniqua.data.sources import kind_of, read_samples, reading
 from moniqua.data.spec import Input, Shape, Spec, read_metadata, show_shape
 from moniqua.data.task import AMOUNTS_NOTE, Task, survey_labels
@@ -58,7 +60,7 @@ def read_survey(
         )
     with reading(sources[0]):
         if tables and (ignore or keep or not settings.data.columns):
-            settings = _with_columns(settings, spec.inputs[0], tables, ignore, keep, notes)
+            settings = _with_columns(settings, spec.inputs, tables, ignore, keep, notes)
         if folders:
             settings, spec = _with_photos(settings, spec, folders, model, notes)
     spec = replace(spec, loss=settings.training.loss, data=settings.data)
@@ -88,16 +90,27 @@ def with_task(survey: Survey, new_head: bool = False) -> tuple[Settings, Task]:
 
 def _with_columns(
     settings: Settings,
-    wanted: Input,
+    inputs: Sequence[Input],
     tables: list[Path],
     ignore: Collection[str],
     keep: Collection[str],
     notes: list[str],
 ) -> Settings:
     stated, rows = settings.data, max(settings.data.window, 1)
-    width = _row_width(wanted.shape, stated.window)
+    width = _row_width(inputs[0].shape, stated.window) if len(inputs) == 1 else None
+    if len(inputs) > 1:  # Each takes the column of its name.
+        header = next(open_sheets(tables[0], [wanted.name for wanted in inputs])).header
+        keep = [name for name in header if any(is_named_after(wanted, name) for wanted in inputs)]
     plan = survey_columns(tables, stated, ignore, keep, width)
-    columns = plan.columns
+    columns = [
+        Column(name=one.name, use="ignore", reason="the model has no such input", missing=one.missing)
+        if len(inputs) > 1 and one.width and one.name not in keep
+        else one
+        for one in plan.columns
+    ]
+    if len(inputs) > 1:
+        for wanted in inputs:
+            column_of(wanted, stated.model_copy(update={"columns": columns}))
     later = f", {stated.ahead:,} row(s) after a window's end" if stated.ahead else ""
     notes += [f"Column {quoted(name)}: the label{later}." for name in plan.label]
     notes += [described(column) for column in columns if column.width or column.name not in plan.label]

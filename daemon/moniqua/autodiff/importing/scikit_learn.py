@@ -1,5 +1,6 @@
 """Restates what skl2onnx writes: weights in attributes, and a label in front of the probabilities."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -13,7 +14,7 @@ from moniqua.autodiff.table import FLOATS
 
 _ML = "ai.onnx.ml."
 _TRANSFORMS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
-_PROJECTION = "transform_matrix"  # of PCA and TruncatedSVD
+_FIXED = re.compile(r"transform_matrix|^(half|negate|unity)[_\d]*$")  # PCA's matrix, and plain constants
 
 
 def convert(editor: Editor) -> list[str]:
@@ -24,7 +25,7 @@ def convert(editor: Editor) -> list[str]:
             editor.replace(node, new)
     _scores_first(editor)
     if editor.model.producer_name == "skl2onnx":
-        editor.mark(Mark.FIXED, (name for name in editor.tensors if _PROJECTION in name))
+        editor.mark(Mark.FIXED, (name for name in editor.tensors if _FIXED.search(name)))
         _keep_rows(editor)
     return classes
 
@@ -37,7 +38,7 @@ def _labels(node: Node) -> list[str] | list[int]:
 def _classes(editor: Editor) -> list[str]:
     nodes = editor.nodes()
     chosen = {node.output for node in nodes if node.op == "ArgMax"}
-    for node in nodes:
+    for node in reversed(nodes):  # An ensemble chooses after its members, which have classes of their own.
         if node.op == _ML + "LinearClassifier":
             return list(map(str, _labels(node)))
         if node.op == _ML + "ArrayFeatureExtractor" and node.inputs[1] in chosen:
