@@ -1,12 +1,14 @@
 """A fresh Keras model trains on a fleet with sorted data to within 2 points of Keras on one machine."""
 
 import keras
+import numpy as np
 import onnx
 import pytest
 from keras import layers
 
 import moniqua
 from moniqua.autodiff import imported, parameters
+from moniqua.training.inference import Predictor
 
 STEPS, BATCH = 1500, 64
 BODIES = {
@@ -24,6 +26,23 @@ BODIES = {
     "lstm": lambda: [layers.LSTM(32)],
     "stacked": lambda: [layers.Bidirectional(layers.GRU(12, return_sequences=True)), layers.GRU(16)],
 }
+OTHERS = {
+    "groups": lambda: [layers.Conv2D(6, 3), layers.GroupNormalization(2), layers.GroupNormalization(-1)],
+    "separable": lambda: [layers.SeparableConv2D(4, 3), layers.PReLU(), layers.DepthwiseConv2D(3)],
+    "transposed": lambda: [layers.Conv2DTranspose(2, 3), layers.GroupNormalization(2)],
+}
+
+
+@pytest.mark.parametrize("body", OTHERS)
+def test_every_weight_trains_and_the_answers_stay(body, tmp_path):
+    x, path = np.random.default_rng(0).normal(size=(2, 8, 8, 3)).astype(np.float32), tmp_path / "net.onnx"
+    net = keras.Sequential([keras.Input(x.shape[1:]), *OTHERS[body](), layers.Flatten(), layers.Dense(3)])
+    wanted = net(x)
+    net.export(path, format="onnx", verbose=False)
+    model = imported(imported(onnx.load(path)).model).model
+    trained = sum(array.size for array in parameters(model).trained.values())
+    assert trained == sum(weight.numpy().size for weight in net.trainable_weights)
+    assert np.allclose(Predictor(model).run({model.graph.input[0].name: x}), wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize("body", BODIES)

@@ -56,6 +56,20 @@ def test_a_keras_normalization_of_the_input_trains_its_scale_and_shift():
     assert trained(keras(nodes, [4], {"ones": ONES}), floats(6, 4)) == {"ones": (4,), "norm/beta": (4,)}
 
 
+def test_a_keras_group_normalization_gets_back_its_scale_and_shift():
+    nodes = [
+        make_node("Reshape", ["x", "sides"], ["groups"], "norm/Reshape"),
+        make_node("ReduceMean", ["groups"], ["mean"], "norm/moments/mean", axes=[1, 3]),
+        make_node("Sub", ["groups", "mean"], ["centred"]),
+        make_node("ReduceL2", ["centred"], ["size"], axes=[1, 3]),
+        make_node("Reciprocal", ["size"], ["inverse"]),
+        make_node("Mul", ["centred", "inverse"], ["scaled"], "norm/mul_1"),
+        make_node("Exp", ["scaled"], ["y"]),
+    ]
+    found = trained(keras(nodes, [5, 4], {"sides": [-1, 5, 4, 1]}), floats(6, 5, 4))
+    assert found == dict.fromkeys(["norm/gamma", "norm/beta"], (1, 1, 4, 1))
+
+
 @pytest.mark.parametrize("shape", [[4], [3, 4]])
 def test_a_fresh_keras_batchnorm_is_put_back(shape):
     nodes = [

@@ -11,6 +11,7 @@ import numpy as np
 from onnx import NodeProto
 
 from moniqua.autodiff.importing.editor import Editor
+from moniqua.autodiff.lean import array_of
 from moniqua.autodiff.marks import Mark
 from moniqua.autodiff.node import Node
 from moniqua.autodiff.roles import Use, uses_in
@@ -30,7 +31,7 @@ def restore(editor: Editor) -> None:
             erf = editor.op("Erf", *node.inputs)
             editor.replace(node, [erf, editor.op("Sub", editor.store("one", 1), erf.output[0])])
     _split_recurrent_biases(editor)
-    restored = [*_batch_norms(editor), *_shifts(editor), *_biases(editor)]
+    restored = [*_batch_norms(editor), *_shifts(editor), *_group_scales(editor), *_biases(editor)]
     editor.mark(Mark.WEIGHTS, restored)
     editor.drop_unused()
     if restored:
@@ -130,6 +131,30 @@ def _shifts(editor: Editor) -> Iterator[str]:
             beta = editor.store(f"{_layer(node)}/beta", np.zeros_like(gamma))
             editor.follow(last, [editor.op("Add", last.output, beta)])
             yield beta
+
+
+def _group_scales(editor: Editor) -> Iterator[str]:
+    """A fresh group normalization may have lost its product with ones as well."""
+    nodes = editor.nodes()
+    labelled = {node.label: node for node in nodes}
+    inverses = {node.output for node in nodes if node.op == "Reciprocal"}
+    for node in nodes:
+        layer = _layer(node)
+        mean, grouping = labelled.get(f"{layer}/moments/mean"), labelled.get(f"{layer}/Reshape")
+        unscaled = node.op == "Mul" and node.inputs[1] in inverses and f"{layer}/gamma" not in editor.tensors
+        if not (mean and grouping and unscaled):
+            continue
+        stored = editor.tensors.get(mean.input(1))
+        axes, shape = mean.get("axes", array_of(stored) if stored else ()), editor.shapes().get(node.output)
+        if not shape or len(groups := set(range(1, len(shape))) - {at % len(shape) for at in axes}) != 1:
+            continue
+        first = groups.pop()  # The groups lie along this axis, and their channels along the next.
+        sides = [side or 1 if at in (first, first + 1) else 1 for at, side in enumerate(shape)]
+        gamma = editor.store(f"{layer}/gamma", np.ones(sides))
+        beta = editor.store(f"{layer}/beta", np.zeros(sides))
+        scaled = editor.op("Mul", node.output, gamma)
+        editor.follow(node, [scaled, editor.op("Add", scaled.output[0], beta)])
+        yield from (gamma, beta)
 
 
 def _biases(editor: Editor) -> Iterator[str]:
