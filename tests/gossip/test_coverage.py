@@ -121,6 +121,22 @@ def test_a_device_that_seems_present_and_takes_no_steps_gets_a_tenth_of_the_job(
     assert desk.run(600, {1, 2}, present={1, 2, 3}) == 700
 
 
+@pytest.mark.parametrize(
+    ("devices", "position", "present", "damped"),
+    [
+        (SORTED, 600, {1, 2}, True),
+        (SORTED, 400, {1, 2}, False),
+        (SORTED, 600, {1, 2, 3}, False),
+        (MIXED, 600, {1, 2}, False),
+    ],
+)
+def test_only_late_steps_without_uncovered_data_are_gentler(devices, position, present, damped):
+    desk = Desk(devices)
+    desk.stepped(position, 1, 2, 3)
+    desk.attendance.decide(position, frozenset(present), finished=False)
+    assert (desk.attendance.damping < 1) == damped and not desk.attendance.hold
+
+
 def test_an_extension_holds_from_its_start(desk):
     desk.stepped(1000, 1, 2, 3)
     desk.record.add(2000, 1000, key=1)
@@ -151,9 +167,9 @@ def test_finish_lifts_a_hold_for_a_tenth_of_the_steps_so_far(desk):
 
 @pytest.mark.parametrize(
     ("devices", "position", "total"),
-    [(SORTED, 500, 1000), (SORTED, 700, 1200), (SORTED, 1000, 1500), (MIXED, 1000, 1000)],
+    [(SORTED, 400, 1000), (SORTED, 500, 1500), (SORTED, 1000, 2000), (MIXED, 1000, 1000)],
 )
-def test_uncovered_data_that_comes_late_gets_half_a_job(devices, position, total):
+def test_uncovered_data_that_comes_late_gets_a_whole_job(devices, position, total):
     desk = Desk(devices)
     desk.stepped(position, 2, 3)
     for _ in range(2):

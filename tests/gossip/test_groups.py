@@ -167,6 +167,32 @@ def test_a_node_that_missed_passes_is_repaired_and_the_rest_do_not_move_for_it()
     assert net.one_model(others) and net.spread() < 0.03 and not sleeper.adoptions
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_newcomer_does_not_drift_from_members_that_had_momentum(optimizer):
+    net = Network(total=10**5, min_nodes=2, rank=3)
+    net.training, net.learning_rate = TrainingSettings(optimizer=optimizer), 0.002
+    first, _ = net.fleet(2)
+    net.reach(40)
+    late = net.add("late", "n0").start()
+    net.wait(lambda: late.census.steps > 3)
+    in_step(net, net.living)
+    gap = late.weights - first.weights
+    net.run(0.8)
+    in_step(net, net.living)
+    assert len({passes(node).optimizer_checksum for node in net.living}) == 1
+    np.testing.assert_allclose(late.weights - first.weights, gap, atol=1e-4)
+
+
+def test_a_new_group_of_the_same_members_keeps_their_momentum():
+    net, nodes = running(shape=WIDE)
+    for _ in range(5):
+        epoch = nodes[0].strategy.epoch
+        net.cut(nodes[0], nodes[0].links[0])
+        net.wait(lambda epoch=epoch: nodes[0].strategy.epoch > epoch and nodes[0].strategy.plan)
+        assert not nodes[0].strategy.plan.reset_optimizers
+        net.run(1.03)
+
+
 def test_a_slow_node_takes_a_smaller_batch_and_the_rest_keep_their_pace():
     def rate(slowdown):
         net, (*others, slow) = running(step=0.1, delay=0.001)

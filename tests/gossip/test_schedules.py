@@ -56,7 +56,6 @@ class Referee:
         assert self.excess(np.frombuffer(model, np.float32)) <= min(self._finished.values()) + 0.05
         assert not any(node.status.model.lacks or node.status.holding for node in nodes)
         assert self.overruled or all(node.census.fleet_steps >= self.promised for node in nodes)
-        assert len({node.census.id for node in nodes}) == len(nodes)
 
 
 def disturb(net, referee, nodes):
@@ -125,6 +124,7 @@ def test_any_schedule_ends_with_one_record_and_a_model_of_all_the_data(seed):
         node.thaw() if node.up else node.start()
     net.heal()
     net.wait(net.connected)
+    net.wait(lambda: len({node.census.id for node in nodes}) == len(nodes), within=15)
     net.run(1)
     nodes[0].command_all(Action.RESUME)
 

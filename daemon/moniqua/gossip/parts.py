@@ -36,3 +36,8 @@ class Parts:
     replication: Replication
     members: Members
     attendance: Attendance
+
+    def learning_rate(self, position: int) -> float:
+        rate = self.schedule(position, self.census.start, self.census.total)
+        # Nodes in lockstep must all use one rate, and they hear of an absence at different times.
+        return rate if self.settings.repeatable else rate * self.attendance.damping

@@ -70,8 +70,11 @@ class Steward:
         parts, census = self._parts, self._census
         if self._able and (parts.links.mixing or parts.lifecycle.solo):
             position = census.fleet_steps
-            if parts.attendance.is_near_end(position) and parts.replication.in_step:
-                parts.attendance.claim_training(position)
+            late = parts.attendance.is_near_end(position)
+            if (late or parts.members.displaced) and parts.replication.in_step:
+                if late:
+                    parts.attendance.claim_training(position)
+                parts.members.claimed()
         parts.attendance.decide(self._strategy.position, self.present, parts.lifecycle.finished)
 
     def tick(self, now: float) -> None:

@@ -582,6 +582,8 @@ class Member(_message.Message):
     APPLIED_FIELD_NUMBER: _builtins.int
     CLOCK_FIELD_NUMBER: _builtins.int
     TERMS_FIELD_NUMBER: _builtins.int
+    OPTIMIZER_FIELD_NUMBER: _builtins.int
+    EARLIER_OPTIMIZER_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     samples: _builtins.int
     paused: _builtins.bool
@@ -590,6 +592,10 @@ class Member(_message.Message):
     applied: _builtins.int
     """the fleet's steps that are in its weights"""
     clock: _builtins.int
+    optimizer: _builtins.int
+    """a checksum of a sample of its optimizer's state"""
+    earlier_optimizer: _builtins.int
+    """the same, before its last pass"""
     @_builtins.property
     def neighbours(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -607,10 +613,12 @@ class Member(_message.Message):
         applied: _builtins.int = ...,
         clock: _builtins.int = ...,
         terms: Global___PassTerms | None = ...,
+        optimizer: _builtins.int = ...,
+        earlier_optimizer: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "clock", b"clock", "id", b"id", "neighbours", b"neighbours", "paused", b"paused", "samples", b"samples", "spent", b"spent", "terms", b"terms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied", b"applied", "clock", b"clock", "earlier_optimizer", b"earlier_optimizer", "id", b"id", "neighbours", b"neighbours", "optimizer", b"optimizer", "paused", b"paused", "samples", b"samples", "spent", b"spent", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -634,6 +642,7 @@ class Plan(_message.Message):
     IN_PAIRS_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
     RESTING_FIELD_NUMBER: _builtins.int
+    RESET_OPTIMIZERS_FIELD_NUMBER: _builtins.int
     parents: _builtins.bytes
     """for each tree and member, the parent's place in `members` as a u16; a root's own"""
     samples: _builtins.int
@@ -648,6 +657,8 @@ class Plan(_message.Message):
     """the job's steps are spent, so there are no passes"""
     in_pairs: _builtins.bool
     """groups keep breaking, so the fleet mixes in pairs for a while"""
+    reset_optimizers: _builtins.bool
+    """the members' optimizers differ, so the same sums would move them apart"""
     @_builtins.property
     def group(self) -> Global___GroupId: ...
     @_builtins.property
@@ -681,10 +692,11 @@ class Plan(_message.Message):
         in_pairs: _builtins.bool = ...,
         outcome: Global___Outcome | None = ...,
         resting: _abc.Iterable[_builtins.int] | None = ...,
+        reset_optimizers: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "outcome", b"outcome", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "group", b"group", "in_pairs", b"in_pairs", "members", b"members", "outcome", b"outcome", "over", b"over", "parents", b"parents", "reference", b"reference", "resting", b"resting", "samples", b"samples", "terms", b"terms", "trainers", b"trainers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "group", b"group", "in_pairs", b"in_pairs", "members", b"members", "outcome", b"outcome", "over", b"over", "parents", b"parents", "reference", b"reference", "reset_optimizers", b"reset_optimizers", "resting", b"resting", "samples", b"samples", "terms", b"terms", "trainers", b"trainers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

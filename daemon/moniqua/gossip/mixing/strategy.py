@@ -127,7 +127,7 @@ class Strategy(ABC):
 
     @property
     def _learning_rate(self) -> float:
-        return self._parts.schedule(self.position, self._census.start, self._census.total)
+        return self._parts.learning_rate(self.position)
 
     def _permit(self, until: float, **more: Any) -> Permit:
         """It fills in the fields that every strategy sets alike."""

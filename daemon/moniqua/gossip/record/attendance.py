@@ -23,9 +23,11 @@ Length = Callable[[int, int], int]  # It maps a fleet's samples and nodes to the
 _LEAD = 0.02, 2  # An absent member's data counts for this long.
 _WINDOW = 0.1, 8  # So does that of a member which seems present. News of its steps may be on its way.
 _STALE = 0.2, 16  # A model lacks the data of a member that has not contributed for this long.
-_REOPENING = 0.5, 16  # Data that the model lacks gets this much training.
-_TOO_LATE = 0.4  # It is given that if less than this share of the job is left.
+_REOPENING = 1.0, 16  # Data that the model lacks gets this much training.
+_TOO_LATE = 0.6  # It is given that if less than this share of the job is left.
 _CLOSING = 0.1  # `finish` lets the learning rate fall for this share of the steps so far.
+# Steps that lack uncovered data take this share of the learning rate, or each shift would undo the last.
+_DAMPING = 0.2
 
 
 class Attendance:
@@ -35,6 +37,7 @@ class Attendance:
         self._record, self._census, self._members, self._length = record, census, members, length
         self.hold = Shortfall()  # The fleet waits for this.
         self.limit: float = 0  # Training may go on up to this step. It is then decided again.
+        self.damping = 1.0  # Steps take this share of the schedule's learning rate.
         self._basis: object = None
         self._turn_until = 0
 
@@ -47,7 +50,7 @@ class Attendance:
         basis = coverage, record.total, record.start, record.overruled, present
         if position < self.limit and basis == self._basis:
             return
-        self._basis, self.hold = basis, Shortfall()
+        self._basis, self.hold, self.damping = basis, Shortfall(), 1.0
         if record.overruled or not coverage:
             self.limit = inf if record.overruled else self._closing
         elif position >= record.total:
@@ -77,11 +80,11 @@ class Attendance:
     def claim_training(self, position: int) -> None:
         """Lengthen the job if it is ending without this node's data. Only a node that can train calls it."""
         record, node = self._record, self._census.id
-        latest, coverage = record.get(Entry.LATEST), self._members.coverage
-        lacked = bool(latest and latest.model.step == record.total and node in latest.model.lacking)
-        stale = self._census.last_step <= self._stale_before(position)
+        results = (entry.model for entry in record.entries((Entry.LATEST, Entry.BEST)))
+        lacked = any(model.step == record.total and node in model.lacking for model in results)
+        stale = self._members.displaced or self._census.last_step <= self._stale_before(position)
         late = record.total - position < _TOO_LATE * min(self._job_steps, record.total)
-        if lacked or (stale and late and node in coverage.shortfall(self._fresh(position)).members):
+        if lacked or (stale and late and self._is_uncovered(position)):
             self.prolong(position)
 
     def prolong(self, position: int) -> None:
@@ -118,10 +121,16 @@ class Attendance:
     def _fresh(self, position: int) -> Array:
         return self._census.roster.last_steps(self._members.coverage.ids) > self._stale_before(position)
 
+    def _is_uncovered(self, position: int) -> bool:
+        coverage, node = self._members.coverage, self._census.id
+        return node in coverage.shortfall(self._fresh(position) & ~coverage.among({node})).members
+
     def _decide_in_closing_part(self, position: int, present_ids: frozenset[int]) -> None:
         record, coverage = self._record, self._members.coverage
         lead, window = (self._span(span, record.total - record.start) for span in (_LEAD, _WINDOW))
         present, own = coverage.among(present_ids), coverage.ids == np.uint64(self._census.id)
+        if not present.all() and coverage.shortfall(present).members:
+            self.damping = _DAMPING
         last = self._census.roster.last_steps(coverage.ids)
         deadlines = last + np.where(present, window, lead)
         counts = (deadlines > position) | (own & present)

@@ -11,6 +11,7 @@ from moniqua.gossip.record.record import Record
 from moniqua.v1.record_pb2 import Device, Entry
 
 _SEARCH_SECONDS = 3.0  # A node looks for its own earlier ids at most this often.
+_FEWER = 2  # Data with this many times fewer samples cannot stand in for a device's.
 
 
 class Members:
@@ -24,6 +25,7 @@ class Members:
         self._replaced: set[int] = set()
         self._searched = -inf, -1
         self.cloned = False  # Another device has this node's id, and this one is to give way.
+        self.displaced = False  # The latest steps under this id were taken on other data than this node has.
 
     @property
     def coverage(self) -> Coverage:
@@ -57,6 +59,10 @@ class Members:
         """The node has taken a new id."""
         self.cloned, self._written, self._overwrites = False, None, Counter()
 
+    def claimed(self) -> None:
+        """The node has had its chance to ask for training."""
+        self.displaced = False
+
     def register(self, able: bool) -> None:
         """Keep the record true of this node. It undoes being forgotten only if it is `able` to train."""
         record, node, device = self._record, self._census.id, self.device
@@ -75,6 +81,7 @@ class Members:
             if living or stranger:
                 self.cloned = True
                 return
+            self.displaced |= differ(other.classes, device.classes) or _FEWER * other.samples < device.samples
         if entry and not device.samples:  # A start with --no-data does not take its data out of the job.
             device = Device(name=device.name, process=device.process)
             device.MergeFrom(Device(samples=entry.device.samples, classes=entry.device.classes))

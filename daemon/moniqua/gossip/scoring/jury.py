@@ -94,6 +94,8 @@ class Jury:
         best, again = entry.model, self.scores(entry.model.digest)
         if best.final and not covered and len(model.lacks) >= len(best.lacks):
             return  # It may have gained on the data that is here by forgetting the rest.
+        if best.final and not model.final and model.sums.samples < _SAME_DATA * best.sums.samples:
+            return  # A clone may be standing in for a device, whose data then only seems to be covered.
         paired = all(node in again and again[node].sums.samples for node in scores)
         gain = verdict.gain(model, best, add(again[node].sums for node in scores) if paired else best.sums)
         if not (paired or best.final) and best.sums.samples < _SAME_DATA * model.sums.samples:

@@ -126,6 +126,13 @@ def make_plan(epoch: Epoch, members: list[Member], outcome: Outcome, in_pairs: b
     members = sorted((member for member in members if member.id in trees[0]), key=lambda member: member.id)
     places = {member.id: place for place, member in enumerate(members)}
     reference = max(members, key=lambda member: (member.applied, -member.id))
+
+    def has_same_optimizer(member: Member) -> bool:
+        catches_up = bool(outcome.shares) and member.applied < outcome.applied
+        return member.optimizer == reference.optimizer or (
+            catches_up and member.optimizer == reference.earlier_optimizer
+        )
+
     return Plan(
         group=epoch.message,
         members=list(places),
@@ -139,6 +146,7 @@ def make_plan(epoch: Epoch, members: list[Member], outcome: Outcome, in_pairs: b
         over=all(member.spent for member in members),
         in_pairs=in_pairs,
         outcome=outcome if any(member.applied < outcome.applied for member in members) else None,
+        reset_optimizers=not all(map(has_same_optimizer, members)),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import isfinite
+from zlib import crc32
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from moniqua.v1.peer_pb2 import Decision, Frame, Outcome, PassTerms, Plan, Share
 
 _OUTCOME_BYTES = 1 << 16  # A larger outcome is not passed around, as it could outlast a slow link.
 _SKEW_VALUES = 4096  # The skew is measured on about this many values.
+_CHECKED_VALUES = 64  # Optimizers are compared on about this many values of each buffer.
 
 
 class Passes:
@@ -44,6 +46,7 @@ class Passes:
         self.applied = 0  # So many of the fleet's steps are in this node's weights.
         self.number = 0  # This numbers the present pass within its group.
         self.over = False  # The job's last pass has been applied.
+        self.earlier_checksum = 0  # This was `optimizer_checksum` before the last pass.
         self.repair, self._skew, self._speed = Repair(parts), SkewGauge(), SpeedGauge()
         self._pending: Pending | None = None
         self._reduction: Reduction | None = None
@@ -68,11 +71,20 @@ class Passes:
     def even(self) -> bool | None:
         return policy.is_even(self._skew.skew)
 
+    @property
+    def optimizer_checksum(self) -> int:
+        buffers = self._weights.optimizer.state().values()
+        return crc32(b"".join(one[:: one.size // _CHECKED_VALUES | 1].tobytes() for one in buffers))
+
     def start(self, plan: Plan, trees: list[Branch], now: float) -> None:
         """The bases start afresh with each group, so that a newcomer needs nothing but the plan."""
         self._plan, self._trees, self.clock, self.number, self.over = plan, trees, plan.clock, 0, False
         self._seed = derive(derive(self._parts.seed, plan.group.epoch), plan.group.founder >> 2)
         self._adopt(policy.check_terms(plan.terms))
+        # Unlike momentum would leave each member a gap of its own, which on skewed data fits its own classes.
+        if plan.reset_optimizers and not self.terms.local:
+            with self._weights.editing():
+                self._weights.optimizer.reset()
         self._projection, self._pass_seconds = Projection(self._shape, self._seed), self.terms.pass_seconds
         self._contributors = np.array(sorted({*plan.members} - {*plan.resting}), np.uint64)
         self._pacing.forgive()
@@ -112,9 +124,9 @@ class Passes:
     def permit(self, make: Callable[..., Permit]) -> Permit:
         if not (self._reduction and self._steps_wanted):
             return Permit()
-        census, until = self._census, self._pacing.limit(self.terms)
+        until = self._pacing.limit(self.terms)
         if self.terms.local:
-            return make(until, rate=self._parts.schedule(self._position, census.start, census.total))
+            return make(until, rate=self._parts.learning_rate(self._position))
         return make(until, hold_back=True, batch_share=self._speed.batch_share)
 
     def stepped(self, step: Step) -> None:
@@ -209,7 +221,7 @@ class Passes:
             terms = self._policy.next_terms(terms, tally, self._pass_seconds, length, done)
         return Decision(
             tally=tally,
-            rate=self._parts.schedule(self.clock, census.start, census.total),
+            rate=self._parts.learning_rate(self.clock),
             clock=min(max(self.clock + tally.steps, census.fleet_steps), MAX_STEPS),
             last=spent and not terms.closing,
             terms=terms,
@@ -220,7 +232,8 @@ class Passes:
         assert self._pending
         decision, mean, parts = reduction.decision, reduction.mean, self._parts
         if decision.tally.sketch:
-            self.repair.compare(read_floats(decision.tally.sketch, SKETCH_SIZE))
+            self.repair.compare(read_floats(decision.tally.sketch, SKETCH_SIZE), skewed=not self.terms.local)
+        self.earlier_checksum = self.optimizer_checksum
         if decision.tally.steps or self.terms.local:  # Momentum alone must not carry the weights on.
             self._pending.commit(self._projection, mean, reduction.sent, decision.rate)
         if decision.tally.steps:

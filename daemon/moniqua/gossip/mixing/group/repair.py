@@ -11,7 +11,8 @@ from moniqua.gossip.parts import Parts
 
 CHECK_EVERY = 16  # The reference member sends its sketch with one pass in this many.
 # Gaps are shares of the distance that training has moved the model.
-_WORTH_REPAIRING = 0.08  # A smaller gap does no harm in training, and is closed when the job ends.
+_WORTH_REPAIRING = 0.08  # On evenly mixed data a smaller gap does no harm, and is closed when the job ends.
+_WORTH_REPAIRING_SKEWED = 0.01  # On skewed data even a small gap spoils what its member teaches.
 _TOO_FAR_TO_STEP = 0.5  # A gradient from farther away says little about the fleet's model.
 
 
@@ -20,13 +21,14 @@ class Repair:
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._gap = 0.0
+        self._gap, self._limit = 0.0, _WORTH_REPAIRING
+        self._left: float | None = 0.0  # The last copy left this gap. It is None until that is measured.
         self._donors: list[Link] = []
         self._copy: Exchange | None = None
 
     @property
     def behind(self) -> bool:
-        return self._gap > _WORTH_REPAIRING
+        return self._gap > self._limit
 
     @property
     def too_far_to_step(self) -> bool:
@@ -36,11 +38,15 @@ class Repair:
     def copying(self) -> bool:
         return bool(self._copy and self._parts.broker.is_running(self._copy))
 
-    def compare(self, sketch: Floats) -> None:
+    def compare(self, sketch: Floats, skewed: bool) -> None:
         """Call with the reference's sketch, before applying the pass that brought it."""
         if not self._copy:
             self._parts.weights.measure()
             self._gap, self._donors = self._parts.weights.gap_to(sketch), []
+            # The passes that go on during a copy leave a gap, and another copy would leave as much.
+            self._left = self._gap if self._left is None else self._left
+            least = _WORTH_REPAIRING_SKEWED if skewed else _WORTH_REPAIRING
+            self._limit = min(max(least, 2 * self._left), _WORTH_REPAIRING)
 
     def hear(self, link: Link, behind: bool) -> None:
         """A neighbour has said, in a later pass, whether it is behind too."""
@@ -50,7 +56,9 @@ class Repair:
     def advance(self, now: float) -> None:
         broker, weights = self._parts.broker, self._parts.weights
         if self._copy and not self.copying:
-            self._gap, self._copy = 0 if self._copy.finished else self._gap, None
+            if self._copy.finished:
+                self._gap, self._left = 0, None
+            self._copy = None
             weights.reset_fork()
         if self.behind and not self._copy:
             free = [link for link in self._donors if not link.closed and broker.partner(link).free_at <= now]

@@ -197,6 +197,8 @@ class Group(Strategy):
             applied=passes.applied,
             clock=min(max(passes.clock, self._census.fleet_steps), MAX_STEPS),
             terms=passes.terms,
+            optimizer=passes.optimizer_checksum,
+            earlier_optimizer=passes.earlier_checksum,
         )
 
     def _mix_in_pairs(self, now: float) -> None:
