@@ -4,6 +4,7 @@ FAULT_STEP_SECONDS  lengthens each step.
 FAULT_HOLD          a file. While it exists, the node takes no more steps than the number in it.
 FAULT_POISON        STEP:FACTOR:TIMES multiplies the weights by FACTOR (or nan) at every STEP-th step.
 FAULT_TALLY         a file that gains a byte at each step.
+FAULT_SCORES        a folder. Its file PID.scores gains a line with the seconds of each scoring.
 FAULT_TRACE         a file that holds the peak of the memory allocated since gossip began.
 """
 
@@ -20,6 +21,7 @@ from moniqua._util.files import write_atomically
 from moniqua.gossip.core import Gossip
 from moniqua.gossip.steps import Permit, Stepper
 from moniqua.node.autosave import Autosave
+from moniqua.node.scoring import Scorer
 from moniqua.training.trainer import Trainer
 from moniqua_cli.main import main
 
@@ -59,6 +61,19 @@ def hold(limit: Path) -> None:
     Gossip.resume, Stepper.may_step = resumed, may_step
 
 
+def time_scoring(folder: Path) -> None:
+    log, untimed = (folder / f"{os.getpid()}.scores").open("w", buffering=1), Scorer._measure
+
+    def measure(*arguments: Any) -> Any:
+        began = time.monotonic()
+        try:
+            return untimed(*arguments)
+        finally:
+            print(time.monotonic() - began, file=log)
+
+    Scorer._measure = measure
+
+
 async def trace(*_: object) -> None:
     """Runs in place of the checkpoint timer, whose copy of the model would hide everything else."""
     tracemalloc.start()
@@ -71,6 +86,8 @@ if __name__ == "__main__":
     afflict()
     if "FAULT_HOLD" in os.environ:
         hold(Path(os.environ["FAULT_HOLD"]))
+    if "FAULT_SCORES" in os.environ:
+        time_scoring(Path(os.environ["FAULT_SCORES"]))
     if "FAULT_TRACE" in os.environ:
         Autosave.run = trace
     main()

@@ -21,7 +21,8 @@ def kills(lab: Lab, times: int = 100) -> dict[str, object]:
     """Three nodes that checkpoint without pause. Each round kills two, or all, at a random moment."""
     job, rng = Job.load(lab.make_job(model="mlp:512,512")).identity, Random(0)
     tally = lab.folder / "tally"
-    fleet = lab.fleet(3, "--checkpoint-every", "0.01", env={"FAULT_TALLY": str(tally)}, step_seconds=0.02)
+    options = {"split": "sorted", "env": {"FAULT_TALLY": str(tally)}, "step_seconds": 0.02}
+    fleet = lab.fleet(3, "--checkpoint-every", "0.01", **options)
     until(lambda: all(Checkpoints(daemon.state).jobs() for daemon in fleet))
     numbers = dict.fromkeys(fleet, 0)
     killed = mid_write = rounds = 0
@@ -46,6 +47,7 @@ def kills(lab: Lab, times: int = 100) -> dict[str, object]:
             numbers[daemon] = store.next_number
             daemon.launch()
         killed += len(victims)
+    fleet[0].wait(lambda status: status.score and status.score.accuracy > 0.9)
     counted = min(daemon.advance().fleet_steps for daemon in fleet)
     accuracy = lab.accuracy(fleet[0].export())
     assert [daemon.stop() for daemon in fleet] == [0, 0, 0]

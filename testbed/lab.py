@@ -97,6 +97,11 @@ class Daemon:
         return int(read_records(checkpoint.roster)["steps"].sum()) if checkpoint else 0
 
     @property
+    def peak_mib(self) -> int:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) // 1024
+
+    @property
     def log(self) -> str:
         """Of the latest launch."""
         return self._log.read_bytes()[self._log_start :].decode()
@@ -283,6 +288,30 @@ def one_model(daemons: Sequence[Daemon]) -> bool:
     nodes = _statuses(daemons)
     ends = {(node.state, node.fleet_steps) for node in nodes}
     return _all_linked(nodes) and ends == {("done", nodes[0].fleet_steps)}
+
+
+def result(daemons: Sequence[Daemon], seconds: float = 180) -> bytes:
+    """Wait until all are done with one export that lacks no data, and return it."""
+
+    def exported() -> bytes | None:
+        if not one_model(daemons) or any(node.lacks for node in _statuses(daemons)):
+            return None
+        models = {daemon.export() for daemon in daemons}
+        return models.pop() if len(models) == 1 else None
+
+    return until(exported, seconds, pause=0.3)
+
+
+def hold_for(present: Sequence[Daemon], absent: Sequence[Daemon]) -> None:
+    """Wait until those present hold, and say for whom."""
+
+    def names_them(status: NodeStatus) -> bool:
+        assert status.state != "done" or status.fleet_steps < status.total_steps
+        said = " ".join(text for text in status.warnings if text.startswith("Holding for"))
+        return status.holding and all(f"{daemon.name} (" in said for daemon in absent)
+
+    for daemon in present:
+        assert set(daemon.wait(names_them).missing) == {daemon.name for daemon in absent}
 
 
 def _statuses(daemons: Sequence[Daemon]) -> list[NodeStatus]:

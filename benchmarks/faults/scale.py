@@ -1,7 +1,6 @@
 """A very large model, and many daemons."""
 
 import time
-from pathlib import Path
 
 from testbed.lab import Daemon, Lab, finish, until
 
@@ -9,14 +8,12 @@ from benchmarks.faults.timings import since
 from moniqua.job.job import Job
 
 
-def _peak_mib(daemon: Daemon) -> int:
-    status = Path(f"/proc/{daemon.process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) // 1024
-
-
 def large(lab: Lab) -> dict[str, object]:
     """A node with only the token joins a 100M-parameter job in mid-run, and the two finish it."""
     changes = ("gossip.min_nodes=1", "training.batch_size=8", "training.learning_rate=0.003")
+    changes += (
+        "data.holdout=0",
+    )  # So few steps may learn nothing, and a job that is scored would then fail.
     job = Job.load(lab.make_job(*changes, model="mlp:10000,10000", steps=30))
     parameters = sum(len(tensor.raw_data) for tensor in job.model.graph.initializer) // 4
     del job
@@ -29,7 +26,7 @@ def large(lab: Lab) -> dict[str, object]:
     joined = since(began)
     first.run("resume")
     finish([first, second], 600)
-    status, buffers, peaks = second.status(), int(trace.read_text()), [_peak_mib(first), _peak_mib(second)]
+    status, buffers, peaks = second.status(), int(trace.read_text()), [first.peak_mib, second.peak_mib]
     drops, began = (first.log + second.log).count("dropped"), time.monotonic()
     assert second.stop() == 0
     return {

@@ -3,9 +3,10 @@
 import time
 
 import onnx
-from testbed.lab import Daemon, Lab, finish, one_model, until
+from testbed.lab import Daemon, Lab, finish, result
 
 from benchmarks.race import task
+from moniqua.status import NodeStatus
 
 _STEPS = 8000
 _SPLIT_SECONDS = 12  # long enough for each half to drop the other
@@ -42,11 +43,15 @@ def short_split(lab: Lab) -> dict[str, object]:
 
 
 def long_split(lab: Lab) -> dict[str, object]:
-    """Healed after both halves have finished."""
+    """Healed once each half has finished, or holds for the other's data."""
+
+    def has_stopped(status: NodeStatus) -> bool:
+        return status.state == "done" or any("no device here covers." in text for text in status.warnings)
+
     fleet = _begin(lab)
     lab.network.partition({0, 1})
-    finish(fleet, 300)
+    states = [daemon.wait(has_stopped, 300).state for daemon in fleet[::2]]
     halves = [_score(fleet[0]), _score(fleet[2])]
     lab.network.heal()
-    until(lambda: one_model(fleet))
-    return {"halves": halves, **_end(fleet)}
+    result(fleet, 300)
+    return {"halves": halves, "states_of_halves": states, **_end(fleet)}

@@ -9,13 +9,21 @@ import time
 import numpy as np
 import pytest
 from testbed.faults import FAULTS
-from testbed.lab import finish, one_model, release, stand_at, until, weights_of
+from testbed.lab import finish, hold_for, one_model, release, result, stand_at, until, weights_of
 
 from moniqua.gossip.link import SILENCE
 from moniqua.job.job import Job
 from moniqua.training.weights import read_weights
 
 pytestmark = pytest.mark.skipif(not shutil.which("nft"), reason="needs iproute2 and nftables")
+
+
+def in_ci(*values):
+    return pytest.param(*values, marks=pytest.mark.main_fault)
+
+
+def sorted_shard(index, parts):
+    return "--shard", f"{index}/{parts}:sorted"
 
 
 def lost_peers(*daemons):
@@ -38,7 +46,7 @@ def test_nodes_behind_nat_meet_through_one_without_data(lab):
     for host in (1, 2):
         network.dial_out_only(host)
     options = {"job": False, "peers": [hub], "hold_at": 330}  # neither can finish the job alone
-    hidden = [lab.start(f"n{i}", "--shard", f"{i - 1}/2:sorted", host=i, **options) for i in (1, 2)]
+    hidden = [lab.start(f"n{i}", *sorted_shard(i - 1, 2), host=i, **options) for i in (1, 2)]
     finish([hub, *hidden])
     nodes = json.loads(hidden[0].run("status", "--all", "--json"))["nodes"]
     assert {node["name"]: node["steps"] > 0 for node in nodes} == {"n1": True, "n2": True, "hub": False}
@@ -78,70 +86,85 @@ def test_a_daemon_connects_to_nothing_but_its_peers(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.main_fault
-@pytest.mark.parametrize("fault", FAULTS)
-def test_the_job_finishes_without_a_lost_peer(lab, fault):
+@pytest.mark.parametrize(
+    ("fault", "split"),
+    [
+        ("killed", "sorted"),
+        ("frozen", "sorted"),
+        in_ci("unplugged", "sorted"),
+        in_ci("killed", "iid"),
+        ("frozen", "iid"),
+        ("unplugged", "iid"),
+    ],
+)
+def test_a_lost_peer_is_waited_for_only_if_the_others_lack_its_classes(lab, fault, split):
     lab.build_network(3, rate="10mbit")
     lab.make_job("gossip.min_nodes=3", steps=1500, model="mlp:256,256")
-    *others, victim = fleet = lab.fleet(3, hold_at=100)
+    *others, victim = fleet = lab.fleet(3, split=split, hold_at=100)
     stand_at(fleet, 100)
     for daemon in fleet:  # so that the fault strikes a fleet in motion, which still cannot finish
-        daemon.hold_at(400)
+        daemon.hold_at(300)
     victim.wait(lambda status: status.steps > 100)
     FAULTS[fault](lab, victim)
     release(fleet)
-    finish(others)
-    for daemon in others:
-        assert [peer.alive for peer in daemon.status().peers if peer.name == victim.name] == [False]
-        assert lab.accuracy(daemon.export()) > 0.93
+    until(lambda: not any(victim.name in daemon.neighbours() for daemon in others))
+    if split == "sorted":
+        hold_for(others, [victim])
+    else:
+        finish(others)
+        assert min(lab.accuracy(daemon.export()) for daemon in others) > 0.93
     if fault == "killed":
         victim.launch()
     victim.process.send_signal(signal.SIGCONT)
     lab.network.replug(victim.host)
-    until(lambda: one_model(fleet))
-    assert min(lab.accuracy(daemon.export()) for daemon in fleet) > 0.93
+    assert lab.accuracy(result(fleet)) > 0.93
 
 
 @pytest.mark.slow
 def test_a_lone_node_holds_and_saves_on_a_dead_link(lab):
     lab.build_network(2)
     lab.make_job()
-    node, _ = lab.fleet(2)
-    node.advance(100)
+    node, _ = lab.fleet(2, split="sorted")
+    node.wait(lambda status: status.score and status.score.accuracy > 0.9)
     lab.network.unplug(1)
     held = node.wait(lambda status: any("no other node" in warning for warning in status.warnings))
     assert node.stop() == 0
+    assert lab.accuracy(node.export()) > 0.85
     node.launch()
     assert node.wait(lambda status: status.provider).steps == held.steps
 
 
 @pytest.mark.slow
 @pytest.mark.main_fault
-@pytest.mark.parametrize("until_done", [False, True], ids=["healed in mid-run", "healed when done"])
-def test_a_partition_heals_into_one_model(lab, until_done):
+def test_a_partition_heals_into_one_model(lab):
     network = lab.build_network(4)
-    lab.make_job("gossip.min_nodes=4", steps=2000 if until_done else 4000)
-    fleet = lab.fleet(4, hold_at=50)
+    lab.make_job("gossip.min_nodes=4", steps=2400)
+    fleet = lab.fleet(4, split="sorted", hold_at=50)
     stand_at(fleet, 50)
     network.partition({0, 1})
     for daemon in fleet:
-        daemon.hold_at(2000 if until_done else 400)
+        daemon.hold_at(250)
     for half in (fleet[:2], fleet[2:]):
-        stand_at(half, 50 if until_done else 400)
-    if until_done:
-        finish(fleet)
-        assert spread(lab, fleet) > 0.2
-        # The fleet keeps one half's model, whichever took a step more, and that saw half of the data.
-        floor = max(min(lab.accuracy(daemon.export()) for daemon in fleet) - 0.015, 0.92)
-        network.heal()
-    else:
-        floor = 0.94
-        network.heal()
-        stand_at(fleet, 50)
-        release(fleet)
-    until(lambda: one_model(fleet), 180)
-    until(lambda: len({daemon.export() for daemon in fleet}) == 1)
-    assert min(lab.accuracy(daemon.export()) for daemon in fleet) > floor
+        stand_at(half, 250)
+    network.heal()
+    stand_at(fleet, 50)
+    release(fleet)
+    assert lab.accuracy(result(fleet)) > 0.94
+
+
+@pytest.mark.slow
+def test_halves_that_cover_each_other_both_finish_and_then_keep_one_model(lab):
+    network = lab.build_network(4)
+    lab.make_job("gossip.min_nodes=4", steps=2000)
+    fleet = lab.fleet(4, hold_at=50)
+    stand_at(fleet, 50)
+    network.partition({0, 1})
+    release(fleet)
+    finish(fleet)
+    assert spread(lab, fleet) > 0.2
+    worse = min(lab.accuracy(daemon.export()) for daemon in fleet[::2])
+    network.heal()
+    assert lab.accuracy(result(fleet)) > max(worse - 0.015, 0.92)
 
 
 @pytest.mark.slow
@@ -149,7 +172,7 @@ def test_a_partition_heals_into_one_model(lab, until_done):
 def test_a_joiner_turns_to_another_donor_when_one_dies(lab):
     lab.build_network(3, rate="4mbit")
     lab.make_job(steps=400, model="mlp:1024,1024")
-    donors = [lab.start(f"n{i}", host=i, peers=[lab.network.address(1 - i)]) for i in (0, 1)]
+    donors = lab.fleet(2, split="sorted")
     finish(donors)
     dying, other = donors
     dying.stop()
@@ -173,8 +196,11 @@ def test_no_live_peer_is_dropped_on_a_bad_link(lab, loss, delay_ms):
         pytest.skip("needs vde-switch and vde-wirefilter")
     lab.build_network(3, rate="10mbit", delay_ms=delay_ms).lose(loss)
     lab.make_job("gossip.min_nodes=3", steps=1500, model="mlp:256,256")
-    first = lab.start("first", host=0)
-    fleet = [first, *(lab.start(f"n{host}", host=host, job=False, peers=[first]) for host in (1, 2))]
+    first = lab.start("first", *sorted_shard(0, 3), host=0)
+    fleet = [
+        first,
+        *(lab.start(f"n{i}", *sorted_shard(i, 3), host=i, job=False, peers=[first]) for i in (1, 2)),
+    ]
     finish(fleet, 240)
     assert not lost_peers(*fleet)
     assert lab.accuracy(first.export()) > 0.93
@@ -213,9 +239,15 @@ def test_clocks_may_be_decades_apart(lab):
     lab.make_job(steps=600)
     env = {"FAKETIME_DONT_FAKE_MONOTONIC": "1", "NO_FAKE_STAT": "1", "FAKETIME_FORCE_MONOTONIC_FIX": "0"}
     options = {"env": env, "step_seconds": 0}  # faketime breaks Python's sleep
-    past = lab.start("past", host=0, wrapper=["faketime", "-m", "1970-01-02"], **options)
+    past = lab.start("past", *sorted_shard(0, 2), host=0, wrapper=["faketime", "-m", "1970-01-02"], **options)
     future = lab.start(
-        "future", host=1, job=False, peers=[past], wrapper=["faketime", "-m", "2060-01-01"], **options
+        "future",
+        *sorted_shard(1, 2),
+        host=1,
+        job=False,
+        peers=[past],
+        wrapper=["faketime", "-m", "2060-01-01"],
+        **options,
     )
     finish([past, future])
     assert (past.log[:4], future.log[:4]) == ("1970", "2060")

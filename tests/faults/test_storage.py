@@ -53,3 +53,4 @@ def test_kills_at_any_moment(lab):
     figures = kills(lab, times=20)
     assert 0 < figures["steps_counted"] <= figures["steps_begun"]
     assert not figures["stray_files"]
+    assert figures["accuracy"] > 0.85  # Any two of the nodes have data for about 0.7.

@@ -10,18 +10,22 @@ from moniqua.data.digits import write_digits
 
 
 class Standard:
-    """What an undisturbed job scores on Fashion-MNIST."""
+    """What an undisturbed job scores on Fashion-MNIST. Runs differ, so it takes the middle of three."""
 
     steps = 1200
 
     def __init__(self, folder):
         self.train, self.test = fashion()
+        scores = [self._run(folder / name) for name in "123"]
+        self.score = sorted(scores, key=lambda score: score.accuracy)[1]
+        assert self.score.accuracy > 0.82
+
+    def _run(self, folder):
         with household(folder) as home:
             home.init(self.train, "gossip.min_nodes=4", steps=self.steps)
             home.start_all(self.train.by_class(FOUR))
             home.end()
-            self.score = self.measure(home["a"].export())
-        assert self.score.accuracy > 0.82
+            return self.measure(home["a"].export())
 
     def measure(self, model):
         return moniqua.evaluate(model, tuple(self.test))

@@ -6,7 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from testbed.lab import finish, free_address, one_model, release, stand_at, until
+from testbed.lab import finish, free_address, hold_for, release, result, stand_at, until
 from testbed.skewed import FOUR, THREE, TWO
 
 from moniqua.job.create import create_job
@@ -48,26 +48,12 @@ class Site:
         return fleet
 
     def check(self, fleet, points=2):
-        until(lambda: one_model(fleet) and len({daemon.export() for daemon in fleet}) == 1, 180, pause=0.3)
-        assert not [daemon.name for daemon in fleet if daemon.status().lacks]
-        self.standard.check(fleet[0].export(), points)
+        self.standard.check(result(fleet), points)
 
 
 @pytest.fixture
 def site(lab, standard):
     return Site(lab, standard)
-
-
-def hold_for(present, absent):
-    """Wait until those present hold, and say for whom."""
-
-    def names_them(status):
-        assert status.state != "done" or status.fleet_steps < status.total_steps
-        said = " ".join(text for text in status.warnings if text.startswith("Holding for"))
-        return status.holding and all(f"{daemon.name} (" in said for daemon in absent)
-
-    for daemon in present:
-        assert set(daemon.wait(names_them).missing) == {daemon.name for daemon in absent}
 
 
 @pytest.mark.main_fault
@@ -102,7 +88,6 @@ def test_short_extensions_do_no_harm_and_two_at_once_both_count(site):
     assert b.status().total_steps >= before + 600
 
 
-@pytest.mark.main_fault
 def test_a_frozen_device_is_waited_for(site):
     *others, frozen = fleet = site.fleet(THREE, share=0.4)
     frozen.process.send_signal(signal.SIGSTOP)
