@@ -154,6 +154,7 @@ def test_a_fleet_outlasts_random_faults(seed):
         node.thaw() if node.up else node.start()
     net.heal()
     net.wait(lambda: all(node.phase is Phase.DONE for node in nodes) and net.connected(), within=120)
-    assert net.one_model() and all(np.isfinite(node.weights).all() for node in nodes)
+    net.wait(net.one_model, within=10)  # Halves that both finished have only just met.
+    assert all(np.isfinite(node.weights).all() for node in nodes)
     assert net.total <= nodes[0].census.fleet_steps <= sum(node.taken for node in nodes)
     assert all(node.census.id == node.id for node in nodes)

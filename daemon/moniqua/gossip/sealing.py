@@ -23,7 +23,8 @@ _LOWEST_WAITS, _ANYONE_WAITS, _HOPS = 5.0, 30.0, 8
 class Sealing:
     """Owns this node's claim and digest. While it is active, nothing else changes the weights.
 
-    If two nodes claim different weights, as after a partition, the claim with the lower id wins.
+    If two nodes claim different weights, as after a partition, the claim with the lower id wins. One node may
+    have claimed twice, before and after a restart, and then the lower digest wins.
     """
 
     def __init__(self, parts: Parts) -> None:
@@ -108,10 +109,10 @@ class Sealing:
         assert self._own
         own, seals = self._own, self._neighbours()
         others = [link for link, seal in seals.items() if seal.holds and seal.digest != own.digest]
-        others = [link for link in others if not own.holds or seals[link].origin < own.origin]
+        others = [link for link in others if not own.holds or _rank(seals[link]) < _rank(own)]
         return min(
             others,
-            key=lambda link: (seals[link].origin, self._parts.broker.partner(link).free_at),
+            key=lambda link: (_rank(seals[link]), self._parts.broker.partner(link).free_at),
             default=None,
         )
 
@@ -132,3 +133,7 @@ class Sealing:
 
     def _digest(self) -> bytes:
         return digest_of(self._parts.weights.values)
+
+
+def _rank(seal: Seal) -> tuple[int, bytes]:
+    return seal.origin, seal.digest
