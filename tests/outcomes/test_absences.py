@@ -225,7 +225,8 @@ def test_a_state_folder_of_an_earlier_job_never_joins_the_new_one(site):
     site.init(site.parts, "gossip.min_nodes=2")
     site.addresses = addresses
     a.launch()
-    a.status()
+    # A newcomer exits if its first answer is a refusal, so it must be waiting already.
+    a.wait(lambda status: any("unreachable" in text for text in status.warnings))
     b = site.start("b", job=False)
     assert b.process.wait(60) == 1 and "another job" in b.log
     assert (a.status().state, a.status().fleet_steps) == ("joining", 0)
