@@ -16,10 +16,11 @@ SETTINGS = TrainingSettings()
 
 @pytest.fixture
 def make_net(make_model, random):
-    def make(variance=1.0, momentum=0.9):
+    def make(variance=1.0, momentum=0.9, bias=False):
         norm = ("BatchNormalization", "h n.scale n.bias n.mean n.var", "n", {"momentum": momentum})
-        rows = [("Gemm", "x w", "h"), norm, ("Relu", "n", "r"), ("Gemm", "r v bias", "y")]
-        starts = {"n.scale": 1, "n.bias": 0, "n.mean": 0, "n.var": variance}
+        first = ("Gemm", "x w w.bias" if bias else "x w", "h")
+        rows = [first, norm, ("Relu", "n", "r"), ("Gemm", "r v bias", "y")]
+        starts = {"n.scale": 1, "n.bias": 0, "n.mean": 0, "n.var": variance} | ({"w.bias": 0} if bias else {})
         tensors = {name: np.full(WIDTH, start, "f") for name, start in starts.items()}
         tensors |= {
             "w": (4, WIDTH),
@@ -31,17 +32,18 @@ def make_net(make_model, random):
     return make
 
 
-def samples(random, count):
+def samples(random, count, mean, std):
     x = random.standard_normal((count, 4), np.float32)
-    return x + np.float32(2), x[:, :3].argmax(1)
+    return x * np.float32(std) + np.float32(mean), x[:, :3].argmax(1)
 
 
 class Fleet:
     """With `every`, nodes average their weights that often. Without, they average each step's gradients."""
 
-    def __init__(self, model, seed=0, nodes=3, skewed=True, every=0, sizes=(32,)):
+    def __init__(self, model, seed=0, nodes=3, skewed=True, every=0, sizes=(32,), inputs=(2, 1)):
         self.model, self.random, self.every, self.sizes = model, np.random.default_rng(seed), every, sizes
-        self.x, self.y = samples(self.random, 1500)
+        self.inputs = inputs  # their mean and standard deviation
+        self.x, self.y = samples(self.random, 1500, *inputs)
         owners = self.y if skewed else np.arange(self.y.size) % nodes
         self.parts = [np.flatnonzero(owners == node) for node in range(nodes)]
         self.trainers, self.step = [self.start() for _ in range(nodes)], 0
@@ -77,7 +79,7 @@ class Fleet:
         return np.stack([self.tensor("n.mean"), self.tensor("n.var")])
 
     def worst_recall(self):
-        trainer, (x, y) = self.trainers[0], samples(self.random, 3000)
+        trainer, (x, y) = self.trainers[0], samples(self.random, 3000, *self.inputs)
         scores = Predictor(with_weights(self.model, trainer.layout, trainer.weights), 1).run({"x": x})
         return min(np.mean(scores[y == label].argmax(1) == label) for label in range(3))
 
@@ -93,6 +95,12 @@ def average(arrays):
 @pytest.mark.parametrize("momentum", [0.9, 0.99])
 def test_the_export_knows_every_class_though_each_node_holds_one(make_net, momentum, options, seed):
     assert Fleet(make_net(momentum=momentum), seed, **options).train(STEPS).worst_recall() > 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("inputs", [(0, 0.01), (0.05, 0.02), (30, 1)], ids=str)
+def test_freezing_does_not_blow_up_on_inputs_that_vary_little(make_net, inputs, seed):
+    assert Fleet(make_net(bias=True), seed, inputs=inputs).train(STEPS).worst_recall() > 0.85
 
 
 def test_skewed_statistics_are_pooled_with_the_variance_between_nodes_and_then_freeze(make_net):

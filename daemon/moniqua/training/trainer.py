@@ -12,6 +12,7 @@ from moniqua._util.arrays import Array, Batch, aligned_zeros
 from moniqua.autodiff import Forms, StepGraph, differentiate
 from moniqua.errors import MoniquaError
 from moniqua.training.batchnorm import RunningStatistics
+from moniqua.training.damping import Damping
 from moniqua.training.inference import Predictor
 from moniqua.training.losses import OBJECTIVES, declared_output
 from moniqua.training.optimizers import Optimizer, length
@@ -65,6 +66,7 @@ class Trainer:
         self._shapes: list[tuple[int, ...]] = []
         self._initial_statistics = self._statistics.copy()
         self._batchnorm: RunningStatistics | None = None
+        self._damping: Damping | None = None
 
     def prepare(self, batch: Batch) -> None:
         """Get ready for batches of samples like these. A batch that is not finite is passed over."""
@@ -89,15 +91,15 @@ class Trainer:
             return nan
         self._seed += 1
         batchnorm, size = self._batchnorm, len(batch.targets)
+        frozen = batchnorm is not None and batchnorm.frozen(progress, size)
         try:
-            feed = batch.inputs | self._objective.feed(batch.targets)
-            loss = self._step.run(
-                feed, self._seed, batchnorm is not None and batchnorm.frozen(progress, size)
-            )
+            loss = self._step.run(batch.inputs | self._objective.feed(batch.targets), self._seed, frozen)
         except MoniquaError:
             raise
         except Exception as error:  # the runtime's errors share no base class
             raise misfit(batch.inputs, error) from None
+        if frozen and self._damping:
+            self._damping.apply(self.weights, self.gradients)
         norm = length(self.gradients)
         if not isfinite(loss + norm + (length(self._changes) if self._changes.size else 0)):
             return nan
@@ -153,6 +155,7 @@ class Trainer:
         self._objective = objective
         if choice.step.norms and not self._batchnorm:
             self._batchnorm = RunningStatistics(choice.step.norms, self.layout, self._initial_statistics)
+            self._damping = Damping(model, choice.step.norms, self.layout)
         self.provider, self.transfer_share = choice.step.provider.name, choice.transfer_share
         self.warnings += [warning for warning in choice.warnings if warning not in self.warnings]
         return choice.step
