@@ -112,7 +112,17 @@ def test_a_chain_of_winners_reaches_the_version_that_the_last_would_have_had_alo
     assert verdict.first_version(model(1e60)) > 0
 
 
+def weighted(found, false_alarms, final=True):
+    """Of 800 samples, 32 are of a rare class."""
+    labels = (np.arange(800) < 32).astype(int)
+    answers = np.repeat([1, 0, 1, 0], [found, 32 - found, false_alarms, 768 - false_alarms])
+    scored = sheet(labels, answers, 0.4)
+    scored.weighted = True
+    return Judged(final=final, sums=sums.add([scored]), step=1000)
+
+
 USELESS, EARLY = model(right=0.1, loss=2.3), model(final=False)
+DIVERGED = model(right=0.33, loss=2.4)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +137,22 @@ USELESS, EARLY = model(right=0.1, loss=2.3), model(final=False)
         (USELESS, EARLY, 2.3, "made the model worse"),
         (USELESS, EARLY, 0.01, None),  # It has overfitted, and the export has not.
         (USELESS, model(), 2.3, None),  # An extension has failed, and the earlier result stands.
+        (DIVERGED, DIVERGED, 1.7, "lower training.learning_rate"),
+        (model(right=0.1, loss=2.4), model(final=False, right=0.2, loss=2.2), 2.3, "made the model worse"),
+        (
+            model(right=0.2, loss=2.28),
+            model(right=0.2, loss=2.28),
+            2.27,
+            None,
+        ),  # The signal is weak, but real.
+        (
+            weighted(27, 140),
+            weighted(27, 140),
+            0.4,
+            None,
+        ),  # It trails the commonest class, as it was asked to.
+        (weighted(16, 384), weighted(16, 384), 0.7, "no better than guessing"),
+        (weighted(0, 0), weighted(27, 140, final=False), 0.7, "made the model worse"),
         (Judged(), Judged(), None, None),
     ],
 )

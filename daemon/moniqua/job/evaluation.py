@@ -129,6 +129,7 @@ def measure(
         tally.add(loss_logits(spec.loss, outputs, activation) if binary else outputs, targets, losses)
     score, sums = Score(total / samples, None, samples, warnings=list(dataset.warnings)), tally.sums()
     sums.MergeFrom(Sums(samples=samples, loss=total, error=error, loss_bins=bins if bins.any() else ()))
+    sums.weighted = class_weights is not None
     return tally.finish(score), sums
 
 

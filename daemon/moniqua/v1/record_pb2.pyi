@@ -289,6 +289,7 @@ class Sums(_message.Message):
     SPREAD_FIELD_NUMBER: _builtins.int
     MEANS_FIELD_NUMBER: _builtins.int
     LOSS_BINS_FIELD_NUMBER: _builtins.int
+    WEIGHTED_FIELD_NUMBER: _builtins.int
     samples: _builtins.int
     loss: _builtins.float
     error: _builtins.float
@@ -301,6 +302,8 @@ class Sums(_message.Message):
     """These are for amounts.
     the loss of always answering with the mean, summed over the samples
     """
+    weighted: _builtins.bool
+    """the job weighs its classes; of these sums, only `error` does"""
     @_builtins.property
     def totals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """These have a number for each class, and are empty if there are too many classes."""
@@ -342,10 +345,11 @@ class Sums(_message.Message):
         spread: _builtins.float = ...,
         means: _abc.Iterable[_builtins.float] | None = ...,
         loss_bins: _abc.Iterable[_builtins.int] | None = ...,
+        weighted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "classes", b"classes", "error", b"error", "guesses", b"guesses", "hits", b"hits", "loss", b"loss", "loss_bins", b"loss_bins", "means", b"means", "right", b"right", "rival_counts", b"rival_counts", "rivals", b"rivals", "samples", b"samples", "spread", b"spread", "totals", b"totals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "classes", b"classes", "error", b"error", "guesses", b"guesses", "hits", b"hits", "loss", b"loss", "loss_bins", b"loss_bins", "means", b"means", "right", b"right", "rival_counts", b"rival_counts", "rivals", b"rivals", "samples", b"samples", "spread", b"spread", "totals", b"totals", "weighted", b"weighted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

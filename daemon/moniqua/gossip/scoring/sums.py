@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
-from math import log
+from math import log, sqrt
 
 import numpy as np
 
@@ -24,6 +24,7 @@ def add(parts: Iterable[Sums]) -> Sums:
     total = Sums(
         classes=max((part.classes for part in parts), default=0), totals=each("totals"), hits=each("hits")
     )
+    total.weighted = any(part.weighted for part in parts)
     total.loss_bins.extend(each("loss_bins"))
     if all(len(part.guesses) == len(total.totals) for part in parts):
         total.guesses.extend(each("guesses"))
@@ -52,6 +53,19 @@ def guessing(sums: Sums) -> tuple[float, float | None]:
     shares = counts / counts.sum(axis=1, keepdims=True)
     entropy = -(shares * np.log(np.maximum(shares, 1e-300))).sum(axis=1)
     return float(entropy.mean()), float(shares.max(axis=1).mean())
+
+
+def agreement(sums: Sums) -> float | None:
+    """By how many standard errors the answers beat the same answers in random order.
+
+    This is the test of Cohen's kappa. It needs one label a sample, and figures for each class.
+    """
+    if not (sums.answers and sums.guesses):
+        return None
+    labels, answers = np.array([sums.totals, sums.guesses], float) / sums.answers
+    chance = float(labels @ answers)
+    variance = chance + chance**2 - float((labels * answers) @ (labels + answers))
+    return (sums.right / sums.answers - chance) / sqrt(max(variance, 1e-12) / sums.answers)
 
 
 def loss_bins(losses: Array) -> Array:

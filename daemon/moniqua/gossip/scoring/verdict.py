@@ -5,7 +5,7 @@ from math import log, sqrt
 
 from moniqua._util.text import some_of
 from moniqua.errors import Code, Problem
-from moniqua.gossip.scoring.sums import accuracy, guessing
+from moniqua.gossip.scoring.sums import accuracy, agreement, guessing
 from moniqua.v1.record_pb2 import Judged, Sums
 
 _UNITS = 1e9  # A version of BEST counts this many for each factor of e by which the error has fallen.
@@ -13,6 +13,8 @@ _WORST = 200  # No error is above e to this power, so versions are positive.
 _NEAR_GUESSING = 0.98  # A loss above this share of a guess's is no better than the guess.
 _ENOUGH_SAMPLES = 100  # Fewer cannot show that a model which fits its training data has learned nothing.
 _COLLAPSED = 1.25  # Training has undone itself if the last loss is this many times the best.
+_FITTED, _OVERFITTED = 0.9, 0.5  # These are training losses, as shares of a guess's loss.
+_SIGNIFICANT = 2  # Chance seldom explains an agreement of this many standard errors.
 _FEW_STEPS = 100
 
 
@@ -42,13 +44,13 @@ def failure(last: Judged, best: Judged, training_loss: float | None) -> Problem 
         return None
     (guess_loss, guess_accuracy), sums = guessing(best.sums), best.sums
     loss, right = sums.loss / sums.samples, accuracy(sums)
-    fitted = training_loss is not None and training_loss < 0.9 * guess_loss
-    lucky = (guess_accuracy or 0) + 1 / sqrt(max(sums.answers, 1))  # That is two standard errors at most.
-    useless = guess_loss > 0 and loss > _NEAR_GUESSING * guess_loss and (right is None or right <= lucky)
-    if useless and (sums.samples >= _ENOUGH_SAMPLES or not fitted):
+    fitted = training_loss is not None and training_loss < _FITTED * guess_loss
+    if _is_useless(sums, training_loss) and (
+        sums.samples >= _ENOUGH_SAMPLES or not (fitted or sums.weighted)
+    ):
         if last.step < _FEW_STEPS:
             cause = f"It had only {last.step} steps. Run `moniqua extend`."
-        elif fitted:
+        elif training_loss is not None and training_loss < _OVERFITTED * guess_loss:
             cause = "It fits only the samples that it trained on. Check that the labels belong to the inputs."
         else:
             cause = (
@@ -57,12 +59,10 @@ def failure(last: Judged, best: Judged, training_loss: float | None) -> Problem 
             )
         figures = f"loss {loss:.3g} against {guess_loss:.3g}"
         if right is not None:
-            figures = f"accuracy {right:.1%} against {guess_accuracy:.1%}"
+            figures = f"accuracy {right:.1%} against {guess_accuracy:.1%}; {figures}"
         return Problem(Code.NOT_LEARNED, f"The model is no better than guessing ({figures}). {cause}")
-    last_loss = last.sums.loss / last.sums.samples
-    # An overfitted model has a high loss on held-out data too, but a low one on its training data.
-    worse = min(last_loss, training_loss or 0) > _COLLAPSED * loss + 0.1 * guess_loss
-    if worse and not best.final:
+    if not best.final and _has_collapsed(last.sums, loss, training_loss or 0):
+        last_loss = last.sums.loss / last.sums.samples
         return Problem(
             Code.NOT_LEARNED,
             f"Training made the model worse: its loss was {loss:.3g} at step {best.step:,}, and "
@@ -70,6 +70,28 @@ def failure(last: Judged, best: Judged, training_loss: float | None) -> Problem 
             "training.learning_rate in a new job.",
         )
     return None
+
+
+def _is_useless(sums: Sums, training_loss: float | None) -> bool:
+    if sums.weighted:  # Such a job gives up loss and accuracy on purpose, to find its rare classes.
+        return (errors := agreement(sums)) is not None and errors < _SIGNIFICANT
+    (guess_loss, guess_accuracy), loss, right = guessing(sums), sums.loss / sums.samples, accuracy(sums)
+    if not guess_loss or loss <= _NEAR_GUESSING * guess_loss:
+        return False
+    lucky = (guess_accuracy or 0) + 1 / sqrt(max(sums.answers, 1))  # That is two standard errors at most.
+    if right is None or right <= lucky:
+        return True
+    # Only overfitting excuses a loss above a guess's. Without it, training has diverged.
+    return loss > guess_loss and (training_loss or 0) > _OVERFITTED * guess_loss
+
+
+def _has_collapsed(last: Sums, best_loss: float, training_loss: float) -> bool:
+    """An overfitted model has a high loss on held-out data too, but a low one on its training data."""
+    if last.weighted:
+        return last.samples >= _ENOUGH_SAMPLES and _is_useless(last, training_loss)
+    guess_loss, loss = guessing(last)[0], last.loss / last.samples
+    guesses = loss >= guess_loss > 0 and training_loss > _NEAR_GUESSING * guess_loss
+    return guesses or min(loss, training_loss) > _COLLAPSED * best_loss + 0.1 * guess_loss
 
 
 def about_model(model: Judged | None) -> Iterator[Problem]:
