@@ -23,6 +23,7 @@ x-node: &node
     MONIQUA_DATA: /data/${DATA:-train.npz}
     MONIQUA_PEERS: node0,node1,node2
     MONIQUA_THREADS: "1"
+    TMPDIR: /var/lib/moniqua # The rows of a large table are kept here, because /tmp is in memory.
 
 services:
   # Makes the job and its token, the first time only.
