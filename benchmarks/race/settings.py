@@ -10,7 +10,7 @@ from benchmarks.rivals.orders import WIRES, Recipe
 
 # Moniqua: [training] keys only. `steps` is the fleet's total.
 _SORTED: dict[str, object] = {
-    "steps": 600,
+    "steps": 624,
     "learning_rate": 0.2,
     "momentum": 0.85,
     "clip_norm": 1,
@@ -18,8 +18,8 @@ _SORTED: dict[str, object] = {
 }
 OURS: dict[str, dict[str, object]] = {
     HEADLINE: _SORTED,
-    "16-nodes": {"steps": 1600, "learning_rate": 0.25, "momentum": 0.8, "clip_norm": 1, "warmup": 0.1},
-    "even": {"steps": 1500},
+    "16-nodes": {"steps": 1728, "learning_rate": 0.25, "momentum": 0.8, "clip_norm": 1, "warmup": 0.1},
+    "even": {"steps": 1920, "learning_rate": 0.15, "clip_norm": 1},
     **dict.fromkeys(("100mbit", "unshaped", "1mbit", "50ms"), _SORTED),
 }
 OURS[SLOW_NODE] = OURS[HEADLINE]

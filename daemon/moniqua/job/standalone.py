@@ -287,8 +287,8 @@ def _prefixed(plain: ModelProto) -> ModelProto:
     for graph in every_graph(model.graph):
         tensors = (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))
         named: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.node, *tensors]
-        for one in named:
-            one.name = one.name and _INNER + one.name
+        for value in named:
+            value.name = value.name and _INNER + value.name
         for names in (side for node in graph.node for side in (node.input, node.output)):
             names[:] = [name and _INNER + name for name in names]
     return model
