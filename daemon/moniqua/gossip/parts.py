@@ -38,6 +38,8 @@ class Parts:
     attendance: Attendance
 
     def learning_rate(self, position: int) -> float:
-        rate = self.schedule(position, self.census.start, self.census.total)
+        # A fleet can lose its checkpoints and keep an extension. It must not wait at the foot of that warm-up.
+        start = self.census.start if 2 * position >= self.census.start else 0
+        rate = self.schedule(position, start, self.census.total)
         # Nodes in lockstep must all use one rate, and they hear of an absence at different times.
         return rate if self.settings.repeatable else rate * self.attendance.damping

@@ -25,7 +25,7 @@ class Members:
         self._replaced: set[int] = set()
         self._searched = -inf, -1
         self.cloned = False  # Another device has this node's id, and this one is to give way.
-        self.displaced = False  # The latest steps under this id were taken on other data than this node has.
+        self.displaced = False  # The latest steps under this id say nothing of this node's data in the model.
 
     @property
     def coverage(self) -> Coverage:
@@ -59,6 +59,10 @@ class Members:
         """The node has taken a new id."""
         self.cloned, self._written, self._overwrites = False, None, Counter()
 
+    def lost_steps(self) -> None:
+        """The node has given up its weights for very different ones, and its steps have gone with them."""
+        self.displaced = True
+
     def claimed(self) -> None:
         """The node has had its chance to ask for training."""
         self.displaced = False
@@ -75,13 +79,12 @@ class Members:
             # An earlier process overwrites the entry once at most, and a living clone keeps doing so.
             self._overwrites[other.process] += bool(self._written)
             living = self._overwrites[other.process] > 1 and device.process < other.process
-            stranger = (
-                not self._written and other.name != device.name and differ(other.classes, device.classes)
-            )
-            if living or stranger:
+            unlike = differ(other.classes, device.classes)
+            renamed = not self._written and other.name != device.name
+            if living or (renamed and (unlike or 0 < _FEWER * device.samples < other.samples)):
                 self.cloned = True
                 return
-            self.displaced |= differ(other.classes, device.classes) or _FEWER * other.samples < device.samples
+            self.displaced |= unlike or _FEWER * other.samples < device.samples
         if entry and not device.samples:  # A start with --no-data does not take its data out of the job.
             device = Device(name=device.name, process=device.process)
             device.MergeFrom(Device(samples=entry.device.samples, classes=entry.device.classes))

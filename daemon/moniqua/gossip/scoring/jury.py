@@ -56,7 +56,7 @@ class Jury:
         if not dispute:
             self._contest(model, scores, covered)
         if model.final:
-            self._pass_on_lacks(model)
+            self._pass_on_lacks(model, covered)
         best = record.get(Entry.BEST)
         if dispute:
             problem: Problem | None = self._describe(dispute)
@@ -103,10 +103,14 @@ class Jury:
         if gain > 0:
             self._record.write(Entry.BEST, version=entry.version + gain, model=model)
 
-    def _pass_on_lacks(self, last: Judged) -> None:
-        """A best model from mid-run stands in for the job's last, so it lacks what the job ended without."""
+    def _pass_on_lacks(self, last: Judged, covered: bool) -> None:
+        """A best model from mid-run stands in for the job's last, so it lacks what the job ended without.
+
+        A finished one lacks nothing once it has beaten a model of all the data, on all the data.
+        """
         entry = self._record.get(Entry.BEST)
-        if entry and not entry.model.final and entry.model.lacks != last.lacks:
+        complete = covered and not last.lacks
+        if entry and (complete or not entry.model.final) and entry.model.lacks != last.lacks:
             model = Judged()
             model.CopyFrom(entry.model)
             model.lacks[:], model.lacking[:] = last.lacks, last.lacking

@@ -13,6 +13,7 @@ CHECK_EVERY = 16  # The reference member sends its sketch with one pass in this 
 # Gaps are shares of the distance that training has moved the model.
 _WORTH_REPAIRING = 0.08  # On evenly mixed data a smaller gap does no harm, and is closed when the job ends.
 _WORTH_REPAIRING_SKEWED = 0.01  # On skewed data even a small gap spoils what its member teaches.
+_ANOTHER_MODEL = 0.25  # A member this far away has trained apart, as on the other side of a partition.
 _TOO_FAR_TO_STEP = 0.5  # A gradient from farther away says little about the fleet's model.
 
 
@@ -57,6 +58,8 @@ class Repair:
         broker, weights = self._parts.broker, self._parts.weights
         if self._copy and not self.copying:
             if self._copy.finished:
+                if self._gap > _ANOTHER_MODEL:
+                    self._parts.members.lost_steps()
                 self._gap, self._left = 0, None
             self._copy = None
             weights.reset_fork()
