@@ -38,7 +38,7 @@ class Parts:
     attendance: Attendance
 
     def learning_rate(self, position: int) -> float:
-        # A fleet can lose its checkpoints and keep an extension. It must not wait at the foot of that warm-up.
+        # A fleet that lost its checkpoints and kept an extension must not crawl until that warm-up begins.
         start = self.census.start if 2 * position >= self.census.start else 0
         rate = self.schedule(position, start, self.census.total)
         # Nodes in lockstep must all use one rate, and they hear of an absence at different times.
