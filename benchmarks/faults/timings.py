@@ -3,6 +3,7 @@
 import signal
 import time
 from collections.abc import Sequence
+from itertools import pairwise
 
 from testbed.faults import FAULTS
 from testbed.lab import TRAINING_IMAGES, Daemon, Lab, until
@@ -79,14 +80,19 @@ def lose_peer(lab: Lab, fault: str) -> dict[str, object]:
     time.sleep(_BEFORE)
     middle, began, down = _counts(others), time.monotonic(), {}
     FAULTS[fault](lab, victim)
+    first_seen: dict[int, float] = {}  # This holds when one survivor first showed each count of steps.
     while since(began) < _AFTER or (len(down) < len(others) and since(began) < 60):
         for daemon in others:
             if daemon.name not in down and victim.name not in daemon.neighbours():
                 down[daemon.name] = since(began)
-        time.sleep(0.25)
+        for _ in range(5):
+            first_seen.setdefault(others[0].status().steps, since(began))
+            time.sleep(0.05)
+    stall = max(later - earlier for earlier, later in pairwise([*first_seen.values(), since(began)]))
     before, after = _rates(start, middle), _rates(middle, _counts(others))
     return {
         "steps_a_second_before": [round(rate, 1) for rate in before],
         "share_kept": [round(new / old, 3) for old, new in zip(before, after, strict=True)],
+        "longest_stall_seconds": round(stall, 2),
         "seconds_to_mark_down": down,
     }
