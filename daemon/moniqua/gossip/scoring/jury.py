@@ -15,6 +15,7 @@ from moniqua.v1.record_pb2 import Entry, Judged, Scored
 
 # A device is judged once it has taken so many steps, and this share of an average member's in the whole job.
 _FEWEST_STEPS, _TRAINED_SHARE = 50, 0.15
+_FAMILIAR_SHARE = 0.6  # By this share, the model has also learned inputs that are unlike the others'.
 _SAME_DATA = 0.9  # Two scores are comparable if one rests on this share of the other's samples.
 
 
@@ -117,11 +118,19 @@ class Jury:
             self._record.write(Entry.BEST, model=model)
 
     def _trained(self) -> dict[int, float]:
-        """The share of all samples of each member whose data the model has had time to learn."""
+        """The share of all samples of each member whose data the model has had time to learn.
+
+        Unfamiliar inputs take longer to learn, so a share counts as 0 until that time has passed too.
+        """
         coverage, census = self._parts.members.coverage, self._parts.census
-        needed = max(_FEWEST_STEPS, _TRAINED_SHARE * census.total / max(coverage.size, 1))
-        trained = coverage.chosen(coverage.counted & (census.roster.lookup(coverage.ids)["steps"] >= needed))
-        return {node: coverage.devices[node].samples / coverage.samples for node in trained}
+        steps, part = census.roster.lookup(coverage.ids)["steps"], census.total / max(coverage.size, 1)
+        trained, familiar = (
+            set(coverage.chosen(coverage.counted & (steps >= max(_FEWEST_STEPS, share * part))))
+            for share in (_TRAINED_SHARE, _FAMILIAR_SHARE)
+        )
+        return {
+            node: (node in familiar) * coverage.devices[node].samples / coverage.samples for node in trained
+        }
 
     def _training_loss(self, nodes: Iterable[int]) -> float | None:
         sheets = [self._record.of(Entry.SHEET)[node].sheet for node in nodes]
