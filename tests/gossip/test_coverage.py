@@ -134,7 +134,7 @@ def test_only_late_steps_without_uncovered_data_are_gentler(devices, position, p
     desk = Desk(devices)
     desk.stepped(position, 1, 2, 3)
     desk.attendance.decide(position, frozenset(present), finished=False)
-    assert (desk.attendance.damping < 1) == damped and not desk.attendance.hold
+    assert (desk.attendance.rate_share < 1) == damped and not desk.attendance.hold
 
 
 def test_an_extension_holds_from_its_start(desk):

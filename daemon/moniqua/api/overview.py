@@ -35,9 +35,8 @@ class Device:
     id: str
     name: str
     address: str
-    state: (
-        str  # a node's, or down, silent, excluded or forgotten. One that went after the job ended has left.
-    )
+    # It is a node's state, or down, silent, excluded or forgotten. After the job's end, it may also be left.
+    state: str
     node: NodeStatus | None
     member: MemberStatus | None
     data: str | None  # its standing in the model: in, or a key of _STANDINGS. It is None without data.

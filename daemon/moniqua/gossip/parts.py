@@ -38,8 +38,9 @@ class Parts:
     attendance: Attendance
 
     def learning_rate(self, position: int) -> float:
-        # A fleet that lost its checkpoints and kept an extension must not crawl until that warm-up begins.
+        # Far before an extension's start, the fleet has lost its checkpoints. It then follows the schedule
+        # from step 0, because the extension's would keep it at the lowest rate until it got there.
         start = self.census.start if 2 * position >= self.census.start else 0
         rate = self.schedule(position, start, self.census.total)
         # Nodes in lockstep must all use one rate, and they hear of an absence at different times.
-        return rate if self.settings.repeatable else rate * self.attendance.damping
+        return rate if self.settings.repeatable else rate * self.attendance.rate_share

@@ -14,7 +14,8 @@ from moniqua._util.arrays import Floats, Layout, Tensor
 from moniqua.autodiff import Norm
 from moniqua.training.optimizers import length
 
-_LIMIT = 100  # A step of the weights may shift a BatchNorm's output this many times as far as one of its own.
+# A step in the layer before may shift a BatchNorm's output this many times as far as a step in its own bias.
+_LIMIT = 100
 _VIEWS = ("Identity", "Transpose", "Reshape", "Unsqueeze")
 _TINY = 1e-5
 

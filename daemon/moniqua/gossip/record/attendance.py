@@ -27,7 +27,7 @@ _REOPENING = 1.0, 16  # Data that the model lacks gets this much training.
 _TOO_LATE = 0.6  # It is given that if less than this share of the job is left.
 _CLOSING = 0.1  # `finish` lets the learning rate fall for this share of the steps so far.
 # Steps that lack uncovered data take this share of the learning rate, or each shift would undo the last.
-_DAMPING = 0.2
+_UNCOVERED_RATE_SHARE = 0.2
 
 
 class Attendance:
@@ -37,7 +37,7 @@ class Attendance:
         self._record, self._census, self._members, self._length = record, census, members, length
         self.hold = Shortfall()  # The fleet waits for this.
         self.limit: float = 0  # Training may go on up to this step. It is then decided again.
-        self.damping = 1.0  # Steps take this share of the schedule's learning rate.
+        self.rate_share = 1.0  # Steps take this share of the schedule's learning rate.
         self._basis: object = None
         self._turn_until = 0
 
@@ -50,7 +50,7 @@ class Attendance:
         basis = coverage, record.total, record.start, record.overruled, present
         if position < self.limit and basis == self._basis:
             return
-        self._basis, self.hold, self.damping = basis, Shortfall(), 1.0
+        self._basis, self.hold, self.rate_share = basis, Shortfall(), 1.0
         if record.overruled or not coverage:
             self.limit = inf if record.overruled else self._closing
         elif position >= record.total:
@@ -130,7 +130,7 @@ class Attendance:
         lead, window = (self._span(span, record.total - record.start) for span in (_LEAD, _WINDOW))
         present, own = coverage.among(present_ids), coverage.ids == np.uint64(self._census.id)
         if not present.all() and coverage.shortfall(present).members:
-            self.damping = _DAMPING
+            self.rate_share = _UNCOVERED_RATE_SHARE
         last = self._census.roster.last_steps(coverage.ids)
         deadlines = last + np.where(present, window, lead)
         counts = (deadlines > position) | (own & present)

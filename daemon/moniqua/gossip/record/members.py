@@ -25,7 +25,7 @@ class Members:
         self._replaced: set[int] = set()
         self._searched = -inf, -1
         self.cloned = False  # Another device has this node's id, and this one is to give way.
-        self.displaced = False  # The latest steps under this id say nothing of this node's data in the model.
+        self.displaced = False  # The model may lack this node's data, although its id has recent steps.
 
     @property
     def coverage(self) -> Coverage:
@@ -59,7 +59,7 @@ class Members:
         """The node has taken a new id."""
         self.cloned, self._written, self._overwrites = False, None, Counter()
 
-    def lost_steps(self) -> None:
+    def note_lost_steps(self) -> None:
         """The node has given up its weights for very different ones, and its steps have gone with them."""
         self.displaced = True
 

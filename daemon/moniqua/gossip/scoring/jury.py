@@ -120,7 +120,8 @@ class Jury:
     def _trained(self) -> dict[int, float]:
         """The share of all samples of each member whose data the model has had time to learn.
 
-        Unfamiliar inputs take longer to learn, so a share counts as 0 until that time has passed too.
+        A large share lets a member be blamed merely because the model fails on it. Unfamiliar inputs take
+        longer to learn, so the share is given as 0 until the member has taken _FAMILIAR_SHARE of its steps.
         """
         coverage, census = self._parts.members.coverage, self._parts.census
         steps, part = census.roster.lookup(coverage.ids)["steps"], census.total / max(coverage.size, 1)

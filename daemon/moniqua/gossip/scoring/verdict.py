@@ -44,10 +44,7 @@ def failure(last: Judged, best: Judged, training_loss: float | None) -> Problem 
         return None
     (guess_loss, guess_accuracy), sums = guessing(best.sums), best.sums
     loss, right = sums.loss / sums.samples, accuracy(sums)
-    fitted = training_loss is not None and training_loss < _FITTED * guess_loss
-    if _is_useless(sums, training_loss) and (
-        sums.samples >= _ENOUGH_SAMPLES or not (fitted or sums.weighted)
-    ):
+    if _is_useless(sums, training_loss):
         if last.step < _FEW_STEPS:
             cause = f"It had only {last.step} steps. Run `moniqua extend`."
         elif training_loss is not None and training_loss < _OVERFITTED * guess_loss:
@@ -73,10 +70,12 @@ def failure(last: Judged, best: Judged, training_loss: float | None) -> Problem 
 
 
 def _is_useless(sums: Sums, training_loss: float | None) -> bool:
+    enough = sums.samples >= _ENOUGH_SAMPLES
     if sums.weighted:  # Such a job gives up loss and accuracy on purpose, to find its rare classes.
-        return (errors := agreement(sums)) is not None and errors < _SIGNIFICANT
+        return enough and (z_score := agreement(sums)) is not None and z_score < _SIGNIFICANT
     (guess_loss, guess_accuracy), loss, right = guessing(sums), sums.loss / sums.samples, accuracy(sums)
-    if not guess_loss or loss <= _NEAR_GUESSING * guess_loss:
+    fitted = training_loss is not None and training_loss < _FITTED * guess_loss
+    if not guess_loss or loss <= _NEAR_GUESSING * guess_loss or (fitted and not enough):
         return False
     lucky = (guess_accuracy or 0) + 1 / sqrt(max(sums.answers, 1))  # That is two standard errors at most.
     if right is None or right <= lucky:
@@ -88,7 +87,7 @@ def _is_useless(sums: Sums, training_loss: float | None) -> bool:
 def _has_collapsed(last: Sums, best_loss: float, training_loss: float) -> bool:
     """An overfitted model has a high loss on held-out data too, but a low one on its training data."""
     if last.weighted:
-        return last.samples >= _ENOUGH_SAMPLES and _is_useless(last, training_loss)
+        return _is_useless(last, training_loss)
     guess_loss, loss = guessing(last)[0], last.loss / last.samples
     guesses = loss >= guess_loss > 0 and training_loss > _NEAR_GUESSING * guess_loss
     return guesses or min(loss, training_loss) > _COLLAPSED * best_loss + 0.1 * guess_loss

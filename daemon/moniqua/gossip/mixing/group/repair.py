@@ -59,7 +59,7 @@ class Repair:
         if self._copy and not self.copying:
             if self._copy.finished:
                 if self._gap > _ANOTHER_MODEL:
-                    self._parts.members.lost_steps()
+                    self._parts.members.note_lost_steps()
                 self._gap, self._left = 0, None
             self._copy = None
             weights.reset_fork()
